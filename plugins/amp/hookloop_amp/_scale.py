@@ -1,0 +1,69 @@
+"""The loss scale: `torch.amp.GradScaler`'s kernels, and so its arithmetic.
+
+The class itself does not fit. It tells of an overflow only by not stepping, at one read from
+the device per optimizer, and it cannot unscale bfloat16 gradients on CUDA.
+"""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+
+class LossScale:
+    def __init__(self, device: torch.device, initial: float, interval: int, growth: float, backoff: float):
+        self._device = device
+        self._interval, self._growth, self._backoff = int(interval), float(growth), float(backoff)
+        self.load_state_dict({"scale": initial, "good_updates": 0})
+
+    def unscale(self, parameters: list[nn.Parameter]) -> Tensor:
+        """Divide the gradients by the scale, adapt the scale, and tell whether one of them overflowed."""
+        # MPS has no float64.
+        inverse = (self.value if self.value.is_mps else self.value.double()).reciprocal().float()
+        overflow = torch.zeros_like(self.value)
+        for dtype, gradients in _by_dtype(parameters).items():
+            if dtype is torch.bfloat16 and self._device.type != "cpu":
+                _unscale_portably(gradients, overflow, inverse)
+            else:
+                torch._amp_foreach_non_finite_check_and_unscale_(gradients, overflow, inverse)
+        # A new tensor, because the last window's event may not have read the old one yet.
+        self.value = self.value.clone()
+        torch._amp_update_scale_(
+            self.value, self._good_updates, overflow, self._growth, self._backoff, self._interval
+        )
+        return overflow
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"scale": self.value.item(), "good_updates": self._good_updates.item()}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.value: Tensor = torch.tensor(state["scale"], dtype=torch.float32, device=self._device)
+        # The kernel waits for the count to equal the interval, which may have been longer when it was saved.
+        good_updates = min(state["good_updates"], self._interval - 1)
+        self._good_updates = torch.tensor(good_updates, dtype=torch.int32, device=self._device)
+
+
+def _by_dtype(parameters: list[nn.Parameter]) -> dict[torch.dtype, list[Tensor]]:
+    """The numbers that the gradients hold, as dense real tensors."""
+    groups = defaultdict(list)
+    for parameter in parameters:
+        if (gradient := parameter.grad) is None:
+            continue
+        if gradient.is_sparse:
+            # Finite entries for one index can still overflow when they are summed.
+            parameter.grad = gradient.coalesce()
+            gradient = parameter.grad.values()
+        if gradient.is_complex():
+            gradient = torch.view_as_real(gradient)
+        groups[gradient.dtype].append(gradient)
+    return groups
+
+
+def _unscale_portably(gradients: list[Tensor], overflow: Tensor, inverse: Tensor) -> None:
+    """What `torch._amp_foreach_non_finite_check_and_unscale_` does, for dtypes that it lacks."""
+    if gradients := [gradient for gradient in gradients if gradient.numel()]:
+        largest = torch.stack(torch._foreach_norm(gradients, torch.inf))
+        overflow.masked_fill_(~largest.isfinite().all(), 1.0)
+        torch._foreach_mul_(gradients, inverse)

@@ -1,0 +1,60 @@
+"""Normal noise cut at two standard deviations, by the inverse of its distribution function.
+
+`trunc_normal_` draws again until no value is outside, which takes many times as long.
+"""
+
+import math
+from collections.abc import Callable, Iterator
+
+import numpy as np
+import torch
+from torch import Tensor
+
+# Where erfinv(x) * sqrt(2) is 2, less enough that float32's rounding stays inside.
+_EDGE = math.erf(math.sqrt(2)) - 2e-7
+
+# Numbers drawn at a time: on a CPU they stay in the cache, and elsewhere kernel launches are few.
+_CPU_BUCKET, _DEVICE_BUCKET = 2**16, 2**24
+
+
+def add_noise(gradients: list[Tensor], deviation: float, generator: torch.Generator) -> None:
+    uniform = _uniform(generator)
+    for bucket in _buckets(gradients, _CPU_BUCKET if generator.device.type == "cpu" else _DEVICE_BUCKET):
+        sizes = [piece.numel() for piece in bucket]
+        parts = uniform(sum(sizes)).erfinv_().split_with_sizes(sizes)
+        noise = [part.view(piece.shape) for part, piece in zip(parts, bucket, strict=True)]
+        torch._foreach_add_(bucket, noise, alpha=deviation * math.sqrt(2))
+
+
+def _uniform(generator: torch.Generator) -> Callable[[int], Tensor]:
+    """Draws between the edges. Always float32: bfloat16 would leave only a few hundred values."""
+    device = generator.device
+    if device.type != "cpu":
+        return lambda size: torch.empty(size, dtype=torch.float32, device=device).uniform_(
+            -_EDGE, _EDGE, generator=generator
+        )
+    # Torch's CPU generator takes three times as long as this one.
+    bits = np.random.SFC64(generator.initial_seed())
+
+    def draw(size: int) -> Tensor:
+        integers = bits.random_raw((size + 1) // 2).view(np.int32)[:size]
+        return torch.from_numpy(integers).float().mul_(_EDGE / 2**31)
+
+    return draw
+
+
+def _buckets(gradients: list[Tensor], size: int) -> Iterator[list[Tensor]]:
+    """Views of the gradients, with small ones gathered and large ones split by rows."""
+    bucket: list[Tensor] = []
+    filled = 0
+    for gradient in gradients:
+        count = gradient.numel()
+        pieces = gradient.chunk(math.ceil(count / size)) if count > size else [gradient]
+        for piece in pieces:
+            if bucket and filled + piece.numel() > size:
+                yield bucket
+                bucket, filled = [], 0
+            bucket.append(piece)
+            filled += piece.numel()
+    if bucket:
+        yield bucket
