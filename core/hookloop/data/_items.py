@@ -1,0 +1,161 @@
+"""Items: what their keys hold, checking each against the first, and padding them into a batch."""
+
+from collections.abc import Iterable, Mapping
+from itertools import islice
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from .._errors import EngineError, suggest
+
+Item = dict[str, Any]
+Batch = dict[str, Any]
+
+# numpy has no bfloat16, so its bits travel under a type of their own.
+_BFLOAT16 = np.dtype([("bfloat16", np.int16)])
+
+
+class Form(NamedTuple):
+    """What a numeric key holds, and the item that showed it."""
+
+    dtype: np.dtype[Any]
+    rank: int
+    frame: tuple[int, ...]
+    example: int
+
+
+class Layout:
+    """The keys of a dataset, learnt from its first item."""
+
+    def __init__(self, items: Iterable[object], length_key: str | None) -> None:
+        # None stands for values that are passed on in a list: strings, and all else that is not numeric.
+        self.forms: dict[str, Form | None] = {}
+        self.first_lengths: dict[str, int] = {}
+        undecided: list[str] = []
+        # An empty list has no dtype, so a later item must tell.
+        for index, raw in enumerate(islice(items, 100)):
+            item = _mapping(raw, index)
+            undecided = list(item) if index == 0 else [key for key in undecided if key in item]
+            for key in undecided:
+                array = None if key == "seq_tag" else _as_array(item[key])
+                self.forms[key] = (
+                    None if array is None else Form(array.dtype, array.ndim, array.shape[1:], index)
+                )
+                if array is not None and array.ndim:
+                    self.first_lengths[key] = len(array)
+            if not (undecided := [key for key in undecided if _is_empty_list(item[key])]):
+                break
+        self.keys = set(self.forms)
+        for key in ("seq_idx", "num_seqs"):
+            self.forms.pop(key, None)
+        self.sequences = [key for key, form in self.forms.items() if form and form.rank]
+        self.stated_lengths = [key for key in self.sequences if f"{key}_len" in self.keys]
+        for key in self.stated_lengths:
+            del self.forms[f"{key}_len"]
+        if length_key is not None:
+            self.require("length_key", length_key)
+        self.length_key = length_key or next(iter(self.sequences), None)
+
+    def require(self, option: str, key: str) -> None:
+        if key not in self.sequences:
+            advice = suggest(str(key), self.sequences)
+            raise EngineError(f"{option} names {key!r}, but item 0 has no array of numbers there{advice}")
+
+    def check(self, raw: object, index: int) -> Item:
+        """The item with its numeric values as arrays."""
+        given = raw if type(raw) is dict else _mapping(raw, index)
+        if given.keys() != self.keys:
+            key = min(self.keys ^ set(given), key=str)
+            if key in self.keys:
+                raise EngineError(f"{_name(given, index)} is missing the key {key!r}, which item 0 has")
+            raise EngineError(f"{_name(given, index)} has the key {key!r}, which item 0 is missing")
+        item = {}
+        for key, form in self.forms.items():
+            value = given[key]
+            if form is not None:
+                dtype, rank, frame, example = form
+                if type(value) is not np.ndarray:
+                    value = np.zeros((0, *frame), dtype) if _is_empty_list(value) else _as_array(value)
+                if value is None or value.dtype != dtype or value.ndim != rank or value.shape[1:] != frame:
+                    found = f"a {type(given[key]).__name__} that is no array of numbers"
+                    if value is not None:
+                        found = _describe(value.dtype, value.ndim, value.shape[1:])
+                    raise EngineError(
+                        f"{_name(given, index)}: key {key!r} holds {found}, "
+                        f"but in item {example} it holds {_describe(dtype, rank, frame)}"
+                    )
+            item[key] = value
+        for key in self.stated_lengths:
+            if not np.array_equal(stated := given[f"{key}_len"], len(item[key])):
+                raise EngineError(
+                    f"{_name(given, index)}: key '{key}_len' is {stated}, but {key!r} has "
+                    f"{len(item[key])} frames; cut the padding off {key!r}, or rename '{key}_len'"
+                )
+        return item
+
+    def collate(self, items: list[Item], num_seqs: int) -> Batch:
+        batch: Batch = {}
+        for key, form in self.forms.items():
+            values = [item[key] for item in items]
+            if form is None:
+                batch[key] = values
+            elif form.rank == 0:
+                batch[key] = _as_tensor(np.array(values, form.dtype))
+            else:
+                lengths = list(map(len, values))
+                padded = np.zeros((len(values), max(lengths), *form.frame), form.dtype)
+                for row, value in enumerate(values):
+                    padded[row, : len(value)] = value
+                batch[key] = _as_tensor(padded)
+                batch[f"{key}_len"] = _as_tensor(np.array(lengths, np.int64))
+        batch["seq_idx"] = _as_tensor(np.array([item["seq_idx"] for item in items], np.int64))
+        batch["num_seqs"] = num_seqs
+        return batch
+
+
+def _mapping(raw: object, index: int) -> Mapping[str, Any]:
+    if not isinstance(raw, Mapping):
+        raise EngineError(
+            f"item {index} is a {type(raw).__name__}; Batches needs mappings, such as {{'audio': array}}"
+        )
+    return raw
+
+
+def _is_empty_list(value: object) -> bool:
+    return isinstance(value, list | tuple) and not value
+
+
+def _as_array(value: object) -> NDArray[Any] | None:
+    if isinstance(value, torch.Tensor):
+        if value.dtype is torch.bfloat16:
+            return value.detach().view(torch.int16).numpy(force=True).view(_BFLOAT16)
+        return value.numpy(force=True)
+    if isinstance(value, np.ndarray | np.generic):
+        array = np.asarray(value)
+    elif isinstance(value, list | tuple | range | int | float):
+        try:
+            array = np.asarray(value, np.int64 if _is_empty_list(value) else None)
+        except ValueError:  # rows of different lengths
+            return None
+        if array.dtype == np.float64:  # as torch.tensor treats Python's floats
+            array = array.astype(np.float32)
+    else:
+        return None
+    return array if array.dtype.kind in "biufc" else None
+
+
+def _as_tensor(array: NDArray[Any]) -> torch.Tensor:
+    if array.dtype == _BFLOAT16:
+        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+    return torch.from_numpy(array if array.dtype.isnative else array.astype(array.dtype.newbyteorder()))
+
+
+def _name(item: Mapping[str, Any], index: int) -> str:
+    return f"item {index} ({str(item['seq_tag'])!r})" if "seq_tag" in item else f"item {index}"
+
+
+def _describe(dtype: np.dtype[Any], rank: int, frame: tuple[int, ...]) -> str:
+    shape = ", ".join(["length", *map(str, frame)]) if rank else ""
+    return f"dtype {'bfloat16' if dtype == _BFLOAT16 else dtype}, rank {rank}, shape ({shape})"

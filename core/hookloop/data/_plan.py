@@ -1,0 +1,103 @@
+"""An epoch's batches, worked out from lengths alone."""
+
+import zlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import repeat
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .._run import derive_seed
+from ._rules import Lengths, Rules, fill
+
+Ints = NDArray[np.int64]
+ORDERS = ("default", "random", "sorted", "sorted_reverse", "laplace")
+_LAPLACE_BIN = 1000
+
+
+@dataclass
+class Accounts:
+    sequences: int = 0
+    filtered: int = 0
+    oversize: int = 0
+    batches: int = 0
+    frames: int = 0
+    padded_frames: int = 0
+
+    @property
+    def padding(self) -> float:
+        return 1 - self.frames / self.padded_frames if self.padded_frames else 0.0
+
+
+def arrange(order: str, lengths: Ints, seed: int) -> Ints:
+    if order == "default":
+        return np.arange(len(lengths))
+    if order in ("sorted", "sorted_reverse"):
+        return np.argsort(lengths if order == "sorted" else -lengths, kind="stable")
+    indices = np.random.default_rng(seed).permutation(len(lengths))
+    if order == "laplace":
+        for number, part in enumerate(np.array_split(indices, max(2, round(len(lengths) / _LAPLACE_BIN)))):
+            part[:] = part[np.argsort(-lengths[part] if number % 2 else lengths[part], kind="stable")]
+    return indices
+
+
+class Plan:
+    """The batches of all ranks. A batch is a run of pieces; a piece is a sequence, or a chunk of one."""
+
+    def __init__(
+        self, lengths: Lengths, key: str, rules: Rules, order: str, partition: int, seed: int, epoch: int
+    ) -> None:
+        cycle, part = divmod(epoch - 1, partition)
+        ordered = arrange(order, lengths[key], derive_seed(seed, "order", cycle))
+        # Filtering comes first, so that sub-epochs are even and the last seq_idx is num_seqs - 1.
+        admitted = np.flatnonzero(np.broadcast_to(rules.admits(lengths), len(ordered))[ordered])
+        size, extra = divmod(len(admitted), partition)
+        first, stop = (each * size + min(each, extra) for each in (part, part + 1))
+        self.indices = ordered[admitted[first:stop]]
+        # A filtered sequence is counted in the sub-epoch whose stretch of the order it lies in.
+        edges = np.append(admitted, len(ordered))
+        stretch = (len(ordered) if part == partition - 1 else edges[stop]) - (edges[first] if part else 0)
+
+        pieces = {each: lengths[each][self.indices] for each in lengths}
+        self.seq_idx = np.arange(len(self.indices))
+        self.chunk_numbers: Ints | None = None
+        if rules.chunk:
+            counts = rules.count_chunks(pieces)
+            self.seq_idx = np.repeat(self.seq_idx, counts)
+            self.chunk_numbers = np.arange(len(self.seq_idx)) - (np.cumsum(counts) - counts)[self.seq_idx]
+            pieces = {each: pieces[each][self.seq_idx] for each in pieces}
+            for each, (size, step) in rules.chunk.items():
+                pieces[each] = np.clip(pieces[each] - self.chunk_numbers * step, 0, size)
+
+        rooms = np.broadcast_to(rules.room(pieces), len(self.seq_idx))
+        counts = np.fromiter(map(len, fill(zip(rooms.tolist(), repeat(None)))), np.int64)
+        self.starts = np.concatenate([[0], np.cumsum(counts)])
+        longest = np.maximum.reduceat(pieces[key], self.starts[:-1])
+        self.shapes: list[tuple[int, int]] = list(zip(counts.tolist(), longest.tolist(), strict=True))
+        self.checksum = zlib.crc32(self.starts.data, zlib.crc32(self.indices.data, derive_seed(seed)))
+        self.accounts = Accounts(
+            sequences=len(self.indices),
+            filtered=int(stretch) - len(self.indices),
+            oversize=len(np.unique(self.seq_idx[rooms == 0])),
+            batches=len(counts),
+            frames=int(pieces[key].sum()),
+            padded_frames=int(counts @ longest),
+        )
+
+    def pieces(self, number: int) -> Iterator[tuple[int, int, int, int | None]]:
+        """For each piece of a batch: seq_idx, the dataset's index, and the slice of its chunks."""
+        start, stop = self.starts[number : number + 2]
+        seq_idx = self.seq_idx[start:stop]
+        sequences = seq_idx.tolist(), self.indices[seq_idx].tolist()
+        if self.chunk_numbers is None:
+            return zip(*sequences, repeat(0), repeat(None))
+        # A sequence's last piece is open-ended, in case the item proves longer than planned.
+        chunks = [*self.chunk_numbers[start : stop + 1].tolist(), 0]
+        return zip(*sequences, chunks, [following or None for following in chunks[1:]], strict=False)
+
+    def sequences_before(self, number: int) -> int:
+        return int(self.seq_idx[self.starts[number]]) if number < len(self.shapes) else len(self.indices)
+
+    def batch_of(self, seq_idx: int) -> int:
+        return int(np.searchsorted(self.starts, np.searchsorted(self.seq_idx, seq_idx), "right")) - 1

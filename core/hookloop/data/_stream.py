@@ -1,0 +1,56 @@
+"""Batches from a dataset that can only be iterated."""
+
+import zlib
+from collections.abc import Iterator
+from itertools import chain, tee
+
+from .._run import derive_seed
+from ._items import Item, Layout
+from ._plan import Accounts
+from ._reading import Reader
+from ._rules import Rules, fill
+
+
+class Stream:
+    """One reading of the dataset, grouped into the batches of all ranks."""
+
+    def __init__(self, reader: Reader, rules: Rules, length_key: str | None) -> None:
+        self.accounts = Accounts()
+        self.checksum = derive_seed(reader.seed) % 2**32
+        self._guard = reader.guard
+        self._groups = self._group(reader.stream(), rules, length_key)
+
+    def __iter__(self) -> "Stream":
+        return self
+
+    def __next__(self) -> list[Item]:
+        with self._guard():
+            return next(self._groups)
+
+    def _group(self, items: Iterator[object], rules: Rules, length_key: str | None) -> Iterator[list[Item]]:
+        try:
+            items, ahead = tee(chain([next(items)], items))
+        except StopIteration:
+            return
+        self.layout = Layout(ahead, length_key)
+        del ahead  # or tee would keep every item for it
+        key = self.layout.length_key
+        for group in fill(self._pieces(items, rules.for_layout(self.layout))):
+            lengths = [1 if key is None else len(piece[key]) for piece in group]
+            self.accounts.batches += 1
+            self.accounts.frames += sum(lengths)
+            self.accounts.padded_frames += len(lengths) * max(lengths)
+            self.checksum = zlib.crc32(repr(lengths).encode(), self.checksum)
+            yield group
+
+    def _pieces(self, items: Iterator[object], rules: Rules) -> Iterator[tuple[int, Item]]:
+        for index, raw in enumerate(items):
+            item = self.layout.check(raw, index)
+            if not rules.admits({key: len(item[key]) for key in self.layout.sequences}):
+                self.accounts.filtered += 1
+                continue
+            item["seq_idx"] = self.accounts.sequences
+            pieces = [(rules.room_of(piece), piece) for piece in rules.cut(item)]
+            self.accounts.sequences += 1
+            self.accounts.oversize += any(room == 0 for room, _ in pieces)
+            yield from pieces
