@@ -1,0 +1,34 @@
+"""The conformance kit, for a plugin's own tests. Importing it does not import torch."""
+
+from collections.abc import Collection, Sequence
+
+__all__ = ["check_plugin"]
+
+
+def check_plugin(
+    plugin: object,
+    *,
+    observer: bool = False,
+    ranks: bool = False,
+    beside: Sequence[object] = (),
+    skip: Collection[str] = (),
+) -> None:
+    """Train a tiny CPU model with a plugin in many ways, and check that the engine's promises hold.
+
+    Args:
+        plugin: An entry-point name, a class, a function that makes the plugin, or an instance, which
+            is copied for each run and never used itself.
+        observer: Also check that the plugin changes no result.
+        ranks: Also check, in two real processes, that two ranks stay equal.
+        beside: Other plugins to have in every run, given in the same ways.
+        skip: Names of checks that the plugin fails on purpose.
+
+    Raises:
+        AssertionError: Lists each failure and what to change.
+    """
+    __tracebackhide__ = True
+    from ._results import run_checks
+
+    results = run_checks(plugin, observer=observer, ranks=ranks, beside=beside, skip=skip)
+    if failures := [str(result) for result in results if result.status == "FAILED"]:
+        raise AssertionError("\n".join(["the plugin does not conform:", *failures]))

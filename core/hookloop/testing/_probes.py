@@ -1,0 +1,135 @@
+"""Plugins that the checks put beside the one under test.
+
+Hooks run in the order of the plugins' names, so a name in brackets comes first, and one in braces last.
+"""
+
+import math
+from collections.abc import Callable, Collection, Generator
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .._hooks import Stage, hookimpl
+from .._run import Run, Step
+from . import _globals
+from ._trial import same
+
+Transforms = list[tuple[Stage, Callable[[Step, list[nn.Parameter]], None]]]
+Wrapper = Generator[None, Any, Any]
+
+
+@dataclass
+class Scaler:
+    """Scales gradients by a power of two until `UNSCALE`, and reads them at `INSPECT`."""
+
+    name: str
+    seen: list[list[Tensor]] = field(default_factory=list)
+
+    @hookimpl(wrapper=True)
+    def backward(self, loss: Tensor) -> Wrapper:
+        loss.register_hook(lambda gradient: gradient * 16)
+        return (yield)
+
+    @hookimpl
+    def grad_transforms(self) -> Transforms:
+        def unscale(step: Step, parameters: list[nn.Parameter]) -> None:
+            torch._foreach_div_(_gradients(parameters), 16)
+
+        def inspect(step: Step, parameters: list[nn.Parameter]) -> None:
+            self.seen.append([gradient.clone() for gradient in _gradients(parameters)])
+
+        return [(Stage.UNSCALE, unscale), (Stage.INSPECT, inspect)]
+
+
+def _gradients(parameters: list[nn.Parameter]) -> list[Tensor]:
+    return [parameter.grad for parameter in parameters if parameter.grad is not None]
+
+
+@dataclass
+class Saboteur:
+    """Vetoes the updates of the listed batches, and fills some batches with NaN."""
+
+    name = "(saboteur)"
+    vetoed: Collection[int]
+    poisoned: Collection[int] = ()
+
+    @hookimpl(tryfirst=True)
+    def pre_step(self, run: Run, step: Step) -> None:
+        number = run.global_train_step + 1
+        if step.mode == "train" and number in self.vetoed:
+            step.skip("vetoed by the check")
+            if number in self.poisoned:
+                step.batch = step.batch | {"inputs": step.batch["inputs"] * math.nan}
+
+
+@dataclass
+class Adder:
+    """Adds up a window's gradients itself, and notes the parameters where the engine has another sum."""
+
+    name = "(adder)"
+    sums: dict[str, Tensor] = field(default_factory=dict)
+    wrong: list[str] = field(default_factory=list)
+
+    @hookimpl
+    def grad_transforms(self, run: Run) -> Transforms:
+        trained = {name: each for name, each in run.model.named_parameters() if each.requires_grad}
+        for name, parameter in trained.items():
+            parameter.register_hook(partial(self._add, name))
+
+        def compare(step: Step, parameters: list[nn.Parameter]) -> None:
+            for name, total in self.sums.items():
+                # By direction, since a loss scale and the window's count change the length.
+                found = trained[name].grad
+                if found is not None and found.any() and _cosine(found, total) < 0.9999:
+                    self.wrong.append(name)
+
+        return [(Stage.INSPECT, compare)]
+
+    def _add(self, name: str, gradient: Tensor) -> None:
+        self.sums[name] = self.sums.get(name, 0) + gradient.double()
+
+    @hookimpl
+    def report(self) -> None:
+        self.sums.clear()
+
+
+def _cosine(first: Tensor, second: Tensor) -> float:
+    return float(torch.cosine_similarity(first.double().flatten(), second.flatten(), dim=0, eps=1e-300))
+
+
+@dataclass
+class DrawWatcher:
+    """Notes draws from the global generators between a backward pass and the end of its report."""
+
+    name = "(watcher)"
+    mark: dict[str, Any] | None = None
+    places: dict[str, None] = field(default_factory=dict)
+
+    def _look(self, place: str) -> None:
+        now = _globals.streams()
+        if self.mark is not None and not same(self.mark, now):
+            self.places[place] = None
+        self.mark = now
+
+    @hookimpl(wrapper=True, tryfirst=True)
+    def backward(self) -> Wrapper:
+        result = yield
+        self.mark = _globals.streams()  # also after a closure's replay, whose dropout may draw
+        return result
+
+    @hookimpl(wrapper=True, tryfirst=True)
+    def optimizer_step(self) -> Wrapper:
+        self._look("a gradient transform")
+        result = yield
+        self._look("optimizer_step")
+        return result
+
+    @hookimpl(wrapper=True, tryfirst=True)
+    def report(self) -> Wrapper:
+        self.mark = _globals.streams()
+        result = yield
+        self._look("report")
+        return result
