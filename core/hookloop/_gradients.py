@@ -1,0 +1,83 @@
+"""The parameters that are trained, and arithmetic on all their gradients."""
+
+from __future__ import annotations
+
+import math
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from ._metrics import Number, read
+
+_FULL = (torch.float32, torch.float64, torch.complex64, torch.complex128)
+
+
+class Gradients:
+    def __init__(self, model: nn.Module, optimizers: list[Optimizer]) -> None:
+        self._model, self._optimizers = model, optimizers
+        self._groups = -1
+        self.trained: list[nn.Parameter] = []
+        self._every: list[nn.Parameter] = []
+
+    def clear(self) -> None:
+        groups = sum([len(optimizer.param_groups) for optimizer in self._optimizers])
+        if groups != self._groups:  # `add_param_group` is how people unfreeze a layer
+            self._groups = groups
+            self._collect()
+        for parameter in self._every:
+            parameter.grad = None
+
+    def _collect(self) -> None:
+        owned = dict.fromkeys(
+            p for o in self._optimizers for group in o.param_groups for p in group["params"]
+        )
+        # In the model's order, so that the norm rounds as that of `model.parameters()` does.
+        self._every = list(dict.fromkeys([*self._model.parameters(), *owned]))
+        self.trained = [parameter for parameter in self._every if parameter in owned]
+
+    def present(self) -> list[nn.Parameter]:
+        return [parameter for parameter in self.trained if parameter.grad is not None]
+
+    def _values(self) -> list[Tensor]:
+        """Dense tensors that share memory with the gradients."""
+        values = []
+        for parameter in self.trained:
+            if (grad := parameter.grad) is None:
+                continue
+            if grad.is_sparse:  # repeated rows have to be added up before they are measured
+                parameter.grad = grad = grad.coalesce()
+                grad = grad.values()
+            values.append(grad)
+        return values
+
+    def divide(self, divisor: Number) -> None:
+        if (isinstance(divisor, Tensor) or divisor != 1) and (values := self._values()):
+            torch._foreach_div_(values, divisor)
+
+    def norm(self) -> Number:
+        """The global L2 norm. In float32 it equals `clip_grad_norm_`'s bit for bit."""
+        if not (values := self._values()):
+            return 0.0
+        if all([value.dtype in _FULL for value in values]):
+            norms = list(torch._foreach_norm(values))
+        else:
+            low = [value for value in values if value.dtype not in _FULL]
+            full = [value for value in values if value.dtype in _FULL]
+            norms = [
+                *torch._foreach_norm(low, 2, torch.float32),
+                *(torch._foreach_norm(full) if full else ()),
+            ]
+        norm: Tensor = torch.linalg.vector_norm(torch.stack(norms))
+        return norm
+
+    def huge_norm(self) -> float:
+        """The norm when its squares overflow. Infinite only if a gradient itself is not finite."""
+        values = [value for value in self._values() if value.numel()]
+        peaks = read([value.abs().max() for value in values])
+        if not all(map(math.isfinite, peaks)):
+            return math.inf
+        norms = read(
+            [(value.float() / max(peak, 1)).norm() for value, peak in zip(values, peaks, strict=True)]
+        )
+        return math.hypot(*(norm * max(peak, 1) for norm, peak in zip(norms, peaks, strict=True)))

@@ -1,0 +1,49 @@
+"""State dicts under the keys of the plain model, whatever wrappers are inside it."""
+
+from __future__ import annotations
+
+from collections import OrderedDict
+from typing import Any
+
+from torch import Tensor, nn
+
+_PARALLEL = (nn.DataParallel, nn.parallel.DistributedDataParallel)
+
+
+def plain_key(model: nn.Module, key: str) -> str:
+    """`key` without the parts that wrappers add. A submodule that is merely named `module` stays."""
+    parts, holder = [], model
+    for part in key.split("."):
+        if part != "_orig_mod" and not (part == "module" and isinstance(holder, _PARALLEL)):
+            parts.append(part)
+        if (child := holder._modules.get(part)) is not None:
+            holder = child
+    return ".".join(parts)
+
+
+def plain_state(model: nn.Module) -> dict[str, Any]:
+    return _renamed(model.state_dict(), lambda key: plain_key(model, key))
+
+
+def load_plain(model: nn.Module, state: dict[str, Any]) -> None:
+    """Load those of the model's entries that `state` has under their plain keys."""
+    own = model.state_dict()
+    names = {plain_key(model, key): key for key in [*getattr(own, "_metadata", ()), *own]}
+    model.load_state_dict(_renamed(state, lambda key: names.get(key, key)), strict=False)
+
+
+def _renamed(state: dict[str, Any], rename: Any) -> dict[str, Any]:
+    renamed: Any = OrderedDict((rename(key), value) for key, value in state.items())
+    if hasattr(state, "_metadata"):  # each module's version, by which torch upgrades old weights
+        renamed._metadata = {rename(key): value for key, value in state._metadata.items()}
+    return renamed  # type: ignore[no-any-return]
+
+
+def misfits(own: dict[str, Any], state: dict[str, Any]) -> list[str]:
+    """The entries of both whose shapes differ."""
+    tensors = [key for key in own if isinstance(own[key], Tensor) and isinstance(state.get(key), Tensor)]
+    return [
+        f"{key} is {list(state[key].shape)} and the model's {list(own[key].shape)}"
+        for key in tensors
+        if not nn.parameter.is_lazy(own[key]) and own[key].shape != state[key].shape
+    ]

@@ -1,0 +1,68 @@
+"""Making the recipe's optimizers, and refusing those that cannot work."""
+
+from __future__ import annotations
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from ._errors import EngineError
+from ._hooks import Stage
+from ._plugins import Transform, requires_closure
+from ._recipe import Recipe
+from ._run import Run
+
+
+def build(recipe: Recipe, device: torch.device) -> list[Optimizer]:
+    if recipe.optimizer is None:
+        return _default(recipe.model, device)
+    made = recipe.optimizer
+    if isinstance(made, type):
+        raise EngineError(f"optimizer is a class; give `lambda model: {made.__name__}(model.parameters())`")
+    if callable(made):
+        made = made(recipe.model)
+    optimizers = list(made) if isinstance(made, list | tuple) else [made]
+    if not optimizers or not all(isinstance(optimizer, Optimizer) for optimizer in optimizers):
+        raise EngineError(f"optimizer must be a torch optimizer or a list of them, not {made!r}")
+    _check_parameters(recipe.model, optimizers)
+    for optimizer in optimizers:
+        if optimizer.state and device.type != "cpu":  # made before the model moved; loading moves it too
+            optimizer.load_state_dict(optimizer.state_dict())
+    return optimizers
+
+
+def _default(model: nn.Module, device: torch.device) -> list[Optimizer]:
+    parameters = list(model.parameters())
+    fused = device.type in ("cpu", "cuda", "mps") and all(p.is_floating_point() for p in parameters)
+    return [torch.optim.AdamW(parameters, fused=fused or None)] if parameters else []
+
+
+def _check_parameters(model: nn.Module, optimizers: list[Optimizer]) -> None:
+    names = {parameter: name for name, parameter in model.named_parameters()}
+    owners: dict[nn.Parameter, int] = {}
+    for number, optimizer in enumerate(optimizers, 1):
+        for group in optimizer.param_groups:
+            for parameter in group["params"]:
+                if owners.setdefault(parameter, number) != number:
+                    raise EngineError(
+                        f"optimizers {owners[parameter]} and {number} overlap: both would update "
+                        f"{names.get(parameter, 'a parameter')!r}; give each parameter to one of them"
+                    )
+    if names.keys().isdisjoint(owners) and names:
+        raise EngineError("the optimizer has none of the model's parameters; was it made for another model?")
+
+
+def check_closures(run: Run, transforms: list[Transform]) -> None:
+    """A closure makes new gradients in the middle of a step, where nothing else can get at them."""
+    for optimizer in filter(requires_closure, run.optimizers):
+        kind = type(optimizer).__name__
+        if run.world_size > 1:
+            raise EngineError(
+                f"{kind} runs each window again through a closure, which needs a single process"
+            )
+        for transform in transforms:
+            if transform.stage != Stage.INSPECT:
+                raise EngineError(
+                    f"{kind} recomputes its gradients through a closure, so it cannot work beside plugin "
+                    f"{transform.plugin!r}, which changes them at stage {transform.stage.name}"
+                )

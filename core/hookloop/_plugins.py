@@ -1,0 +1,200 @@
+"""Registering plugins, refusing mis-wired ones, and resolving who runs when."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable, Collection, Iterable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import pluggy
+
+from . import _hooks, _registry
+from ._errors import EngineError, suggest
+from ._hooks import Stage
+
+if TYPE_CHECKING:
+    from ._run import Run
+
+HOOKS = ("setup", "pre_step", "run_ctx", "backward", "grad_transforms", "optimizer_step", "report")
+
+
+@dataclass
+class Transform:
+    stage: Stage
+    plugin: str
+    function: Callable[..., None]
+
+
+def by_name(given: Iterable[Any]) -> dict[str, Any]:
+    """Entry-point names and instances by their names. An instance wins over its bare name."""
+    if isinstance(given, str) or not isinstance(given, Iterable):
+        raise EngineError(f"plugins must be a list, not {given!r}")
+    found: dict[str, Any] = {}
+    for plugin in given:
+        if isinstance(plugin, type):
+            raise EngineError(f"plugin {plugin.__name__} is a class; give an instance: {plugin.__name__}()")
+        name = plugin if isinstance(plugin, str) else _name(plugin)
+        if isinstance(found.get(name, name), str):
+            found[name] = plugin
+        elif plugin is not found[name] and not isinstance(plugin, str):
+            raise EngineError(f"two plugins are named {name!r}; give one, or rename one")
+    return found
+
+
+def _name(plugin: Any) -> str:
+    name = getattr(plugin, "name", None)
+    if not name or not isinstance(name, str):
+        raise EngineError(f"plugin {type(plugin).__name__} needs a `name`: its state is saved under it")
+    return name
+
+
+def _instantiate(name: str) -> Any:
+    plugin = _registry.load(name)()
+    if _name(plugin) != name:
+        raise EngineError(f"the entry point {name!r} gives a plugin named {plugin.name!r}; they must agree")
+    return plugin
+
+
+class Plugins:
+    """One engine's plugins. After `start`, a hook that nobody implements is None."""
+
+    def __init__(
+        self, standing: Iterable[Any], added: Iterable[Any], without: Collection[str], builtin: Any = None
+    ) -> None:
+        chosen = by_name(standing) | by_name(added)
+        self.plugins = {
+            name: _instantiate(name) if isinstance(plugin, str) else plugin
+            for name, plugin in sorted(chosen.items())
+            if name not in without
+        }
+        self._builtin = builtin
+        self.transforms: list[Transform] = []
+        self.manager = self._register(declined=())
+
+    def start(self, run: Run) -> None:
+        self.manager.hook.setup(run=run)
+        self.manager = self._register(run._declined)
+        self.pre_step = self._caller("pre_step")
+        self.run_ctx = self._caller("run_ctx")
+        self.report = self._caller("report")
+        self.backward = self._owned("backward")
+        self.optimizer_step = self._owned("optimizer_step")
+        for name, plugin in self.plugins.items():
+            others = [other for other in self.plugins.values() if other is not plugin]
+            for pairs in self.manager.subset_hook_caller("grad_transforms", others)(run=run):
+                self.transforms += [_transform(name, pair) for pair in pairs]
+        self.transforms.sort(key=lambda transform: transform.stage)  # stable: by name within a stage
+
+    def _register(self, declined: Collection[object]) -> pluggy.PluginManager:
+        manager = _Manager(declined)
+        manager.add_hookspecs(_hooks)
+        if self._builtin:
+            manager.register(self._builtin, self._builtin.name)
+        for name, plugin in reversed(self.plugins.items()):  # pluggy calls the last one first
+            _check_wiring(name, plugin, manager)
+            try:
+                manager.register(plugin, name)
+            except pluggy.PluginValidationError as error:
+                raise EngineError(f"plugin {name!r} is mis-wired: {error}") from None
+        return manager
+
+    def _caller(self, hook: str) -> pluggy.HookCaller | None:
+        caller: pluggy.HookCaller = getattr(self.manager.hook, hook)
+        return caller if caller.get_hookimpls() else None
+
+    def _owned(self, hook: str) -> pluggy.HookCaller | None:
+        if (caller := self._caller(hook)) is None:
+            return None
+        owners = sorted(i.plugin_name for i in caller.get_hookimpls() if not (i.wrapper or i.hookwrapper))
+        if len(owners) > 1:
+            raise EngineError(
+                f"plugins {' and '.join(map(repr, owners))} each own the hook {hook}, which runs once; "
+                "drop one, or make it a wrapper with @hookimpl(wrapper=True)"
+            )
+        if not owners:
+            self.manager.register(_DEFAULTS[hook](), f"(default {hook})")
+        return caller
+
+
+class _Manager(pluggy.PluginManager):
+    def __init__(self, declined: Collection[object]) -> None:
+        super().__init__("hookloop")
+        self._declined = declined
+
+    def parse_hookimpl_opts(self, plugin: object, name: str) -> Any:
+        # Looked up statically, since a property may not work before `setup`.
+        if not inspect.isroutine(inspect.getattr_static(plugin, name, None)):
+            return None
+        return None if getattr(plugin, name) in self._declined else super().parse_hookimpl_opts(plugin, name)
+
+
+def requires_closure(optimizer: Any) -> bool:
+    return _takes_closure(type(optimizer).step)
+
+
+@functools.lru_cache(maxsize=32)
+def _takes_closure(step: Callable[..., Any]) -> bool:
+    closure = inspect.signature(step).parameters.get("closure")
+    return closure is not None and closure.default is closure.empty
+
+
+class _Backward:
+    @_hooks.hookimpl
+    def backward(self, loss: Any) -> None:
+        loss.backward()
+
+
+class _OptimizerStep:
+    @_hooks.hookimpl
+    def optimizer_step(self, optimizer: Any, closure: Callable[[], float]) -> None:
+        optimizer.step(*([closure] if requires_closure(optimizer) else []))
+
+
+_DEFAULTS = {"backward": _Backward, "optimizer_step": _OptimizerStep}
+
+
+def _transform(plugin: str, pair: Any) -> Transform:
+    match pair:
+        case (Stage() as stage, function) if callable(function):
+            return Transform(stage, plugin, function)
+    raise EngineError(f"plugin {plugin!r}: grad_transforms must give (Stage, function) pairs, not {pair!r}")
+
+
+def _check_wiring(name: str, plugin: Any, manager: _Manager) -> None:
+    """Refuse what pluggy would accept and then never call, or call without an argument."""
+    if hasattr(plugin, "state_dict") != hasattr(plugin, "load_state_dict"):
+        raise EngineError(f"plugin {name!r} needs both state_dict and load_state_dict, or neither")
+    for attribute in dir(plugin):
+        if not inspect.isroutine(inspect.getattr_static(plugin, attribute, None)):
+            continue
+        method = getattr(plugin, attribute)
+        options = pluggy.PluginManager.parse_hookimpl_opts(manager, plugin, attribute)
+        if options is None:
+            problem = "is named like a hook but lacks @hookimpl" if attribute in HOOKS else None
+        else:
+            problem = _problem(method, options.get("specname") or attribute, options)
+        if problem:
+            raise EngineError(f"plugin {name!r}: {attribute} {problem}")
+
+
+def _problem(method: Callable[..., Any], hook: str, options: Any) -> str | None:
+    if hook not in HOOKS:
+        return None if options.get("optionalhook") else f"is an unknown hook{suggest(hook, HOOKS)}"
+    wraps = options.get("wrapper") or options.get("hookwrapper")
+    if inspect.isgeneratorfunction(method) and not wraps:
+        fixes = {
+            "run_ctx": "put @contextlib.contextmanager under @hookimpl",
+            "grad_transforms": "return a list",
+        }
+        return f"is a generator without wrapper=True; {fixes.get(hook, 'use @hookimpl(wrapper=True)')}"
+    if inspect.iscoroutinefunction(method):
+        return "is async, and hooks are never awaited"
+    valid = inspect.signature(getattr(_hooks, hook)).parameters
+    for argument in inspect.signature(method).parameters.values():
+        if argument.kind > argument.POSITIONAL_OR_KEYWORD or argument.default is not argument.empty:
+            return f"would never be given {argument.name!r}; make it a plain argument without a default"
+        if argument.name not in valid:
+            return f"has the unknown argument {argument.name!r}{suggest(argument.name, valid)}"
+    return None
