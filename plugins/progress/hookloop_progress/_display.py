@@ -1,0 +1,84 @@
+"""What rank 0 says: lines for a log, or a bar for a terminal."""
+
+import logging
+from collections.abc import Mapping
+
+from hookloop import Event, Run
+
+from . import _words
+from ._forecast import Forecast
+from ._pass import Pass
+
+log = logging.getLogger("hookloop.progress")
+
+_REDRAW_SECONDS = 0.2
+
+
+def scores(run: Run, metrics: Mapping[str, float]) -> None:
+    if log.isEnabledFor(logging.INFO):
+        log.info("evaluated at step %d: %s", run.global_train_step, ", ".join(_words.figures(metrics)))
+
+
+class Display:
+    def __init__(self, run: Run, interval: float, live: bool, now: float) -> None:
+        self._run, self._began = run, now
+        self._bar = None
+        if live:
+            from ._bar import Bar  # rich takes a while to import
+
+            self._bar = Bar.on_terminal()
+        self._interval = _REDRAW_SECONDS if self._bar else interval
+        self.due = now
+        """When to show a step next."""
+
+    def begin(self, current: Pass, now: float) -> None:
+        position, ranks = current.position, self._run.world_size
+        parts = [f"num_seqs {position.num_seqs}"] if position.num_seqs else []
+        if position.batches:
+            parts.append(f"{position.batches} batch{'es' * (position.batches > 1)}{' a rank' * (ranks > 1)}")
+        resumed = f"resuming after batch {current.done}" if current.done else "starting"
+        log.info("%s: %s", current.title, ", ".join([resumed, *(parts or ["length unknown"])]))
+        if self._bar and now >= self.due:
+            self._bar.show(
+                current.title, 0.0 if position.complete and not current.done else position.complete, []
+            )
+
+    def step(self, current: Pass, event: Event, forecast: Forecast | None, now: float) -> None:
+        self.due = now + self._interval
+        if not self._bar and not log.isEnabledFor(logging.INFO):
+            return  # asking for the metrics would read the device
+        metrics = event.metrics
+        complete, remaining = metrics.get("complete", current.position.complete), metrics.get("remaining")
+        whole = forecast.remaining(current) if forecast else None
+        left = [
+            f"{label} {_words.duration(seconds)}"
+            for label, seconds in (("remaining", remaining), ("run remaining", whole))
+            if seconds is not None
+        ]
+        step = f"step {current.steps_before + current.steps}"
+        figures = _words.figures(metrics) + ([f"skipped ({event.skipped})"] if event.skipped else [])
+        pace = f"{current.pace():.3g} s/step"
+        elapsed = f"elapsed {_words.duration(now - self._began)}"
+        if self._bar:  # a narrow terminal loses the end
+            self._bar.show(
+                current.title, complete, [*left[:1], *figures[:1], *left[1:], step, *figures[1:], pace]
+            )
+            return
+        share = "length unknown" if complete is None else f"{_words.percent(complete)} complete"
+        sizes = [_words.batch_size(current.batch), _words.memory(self._run.device)]
+        parts = [step, *figures, *sizes, pace, elapsed, *left, share]
+        log.info("%s: %s", current.title, ", ".join(filter(None, parts)))
+
+    def finish(self, current: Pass, verb: str, metrics: Mapping[str, float]) -> None:
+        if not log.isEnabledFor(logging.INFO):
+            return
+        took = f"{current.seconds:.3g} s" if current.seconds < 60 else _words.duration(current.seconds)
+        parts = [f"{verb} {_words.count(current.steps, 'step')} in {took}"]
+        if current.seconds > 0:
+            computing = round(100 * current.computing / current.seconds)
+            parts += [f"{computing}% computing", f"{100 - computing}% waiting for data"]
+        log.info("%s: %s", current.title, ", ".join(parts + _words.figures(metrics)))
+
+    def close(self) -> None:
+        if self._bar:
+            self._bar.close()

@@ -1,0 +1,148 @@
+"""Following an engine from pass to pass, and booking each second to one of them or to a pause."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from hookloop import Event, Run, Step
+
+from ._cost import Cost, work_before
+from ._display import Display, log, scores
+from ._forecast import Forecast, eval_sets
+from ._pass import Pass
+from ._position import Position
+
+
+class Tracker:
+    def __init__(self, run: Run, interval: float, live: bool) -> None:
+        self._run, self._interval, self._live = run, interval, live
+        self._passes: dict[str, Pass] = {}  # by mode: evaluation happens in the middle of an epoch
+        self._costs: dict[str, Cost] = {}
+        self._display: Display | None = None
+        self._forecast: Forecast | None = None
+        self._idle_since: float | None = None
+        self._evaluating = 0.0
+        self._warned = False
+        self.saving = False
+
+    def advance(self, step: Step, clock: Callable[[], float]) -> Pass:
+        current = self._passes.get(step.mode)
+        if current is None or step.index == 0:
+            return self._begin(step.mode, step.index, step.batch, clock)
+        if not current.is_open:
+            current.open(now := clock(), self._waited(now))
+        current.done, current.batch = step.index + 1, step.batch
+        current.position.advance(current.done, step.batch)
+        return current
+
+    def report(self, event: Event, now: float) -> None:
+        if event.kind == "step":
+            self._step(event, now)
+        elif event.kind == "eval":
+            self._finish("eval", "finished", {})
+            if self._run.rank == 0:
+                scores(self._run, event.metrics)
+            if self._forecast:
+                self._forecast.evaluation = self._evaluating
+            self._evaluating = 0.0
+        elif event.kind == "epoch":
+            metrics = {key: value for key, value in event.metrics.items() if key.startswith("train/")}
+            self._finish("train", "finished", metrics)
+        else:
+            self._end(event.mode)
+            return
+        self._idle_since = now
+
+    def _step(self, event: Event, now: float) -> None:
+        run, training = self._run, event.mode == "train"
+        current = self._passes.get(event.mode) or self._begin(event.mode, 0, None, lambda: now)
+        if not current.is_open:  # this rank has run out of data, and has waited for the others
+            current.open(now if self._idle_since is None else self._idle_since, 0.0)
+            current.done += run.recipe.accumulate
+            self.saving = False
+        current.close(now, run.global_train_step if training else current.done)
+        if training and run.recipe.max_updates is not None:
+            current.limit = self._limit(current.done)
+        if self._display and now >= self._display.due:
+            self._display.step(current, event, self._forecast if training else None, now)
+        current.batch = None
+
+    def _begin(self, mode: str, index: int, batch: Any, clock: Callable[[], float]) -> Pass:
+        run, training = self._run, mode == "train"
+        self._finish(mode, "finished", {})  # the evaluation set before this one
+        name = next((name for name, data in eval_sets(run).items() if data is run.data), None)
+        if training:
+            title = f"epoch {run.epoch}" + (f"/{run.epochs}" if run.epochs else "")
+            self._forecast = self._forecast or Forecast(run)
+        else:
+            title = mode if name is None else f"{mode} {name}"
+        lengths = [each for each in run.data_lengths if each is not None]
+        if len(lengths) < len(run.data_lengths):
+            lengths = []
+        cost = self._costs.setdefault(mode if training else title, Cost())
+        try:
+            work = work_before(run.data, max(lengths, default=None))
+        except Exception as error:  # an estimate is not worth a run
+            self._warn(f"shapes() failed with {type(error).__name__}: {error}")
+            work = None
+        cost.begin(work)
+        if work is not None and not lengths and run.world_size == 1:
+            lengths = [len(work) - 1]
+        before = (run.epoch_continuous or 0.0) - (run.epoch - 1) if training and index else 0.0
+        position = Position(lengths, max(before, 0.0), self._warn)
+        current = Pass(title, position, cost, index, run.global_train_step if training else 0)
+        current.limit = self._limit(index) if training else None
+        self._passes[mode] = current
+        position.advance(index + 1, batch)
+        now = clock()
+        if run.rank == 0:
+            self._display = self._display or Display(run, self._interval, self._live, now)
+            self._display.begin(current, now)
+        current.open(now, self._waited(now))
+        current.done, current.batch = index + 1, batch
+        return current
+
+    def _finish(self, mode: str, verb: str, metrics: Mapping[str, float]) -> None:
+        if (current := self._passes.pop(mode, None)) is None:
+            return
+        run, forecast = self._run, self._forecast
+        if mode == "eval":
+            self._evaluating += current.seconds
+        current.finish(warm=bool(forecast and forecast.trained))
+        if mode == "train" and forecast:
+            forecast.trained += current.seconds
+            if verb == "finished" and current.limit != current.done and run.world_size == 1:
+                current.position.check_end()
+        if self._display:
+            self._display.finish(current, verb, metrics)
+
+    def _end(self, mode: str) -> None:
+        if mode == "train":
+            self._finish("eval", "stopped after", {})
+        current = self._passes.get(mode)
+        ran_out = mode == "forward" and current is not None and current.position.complete in (None, 1)
+        self._finish(mode, "finished" if ran_out else "stopped after", {})
+        self._idle_since, self._evaluating = None, 0.0
+        if self._display and not self._passes:
+            self._display.close()
+            self._display = None
+
+    def _waited(self, now: float) -> float:
+        """The seconds since the last event, unless they went on a checkpoint."""
+        gap = 0.0 if self._idle_since is None else now - self._idle_since
+        if not self.saving:
+            return gap
+        self.saving = False
+        if self._forecast:
+            self._forecast.paused += gap
+        return 0.0
+
+    def _limit(self, done: int) -> int | None:
+        recipe = self._run.recipe
+        if recipe.max_updates is None:
+            return None
+        return done + (recipe.max_updates - self._run.updates) * recipe.accumulate
+
+    def _warn(self, problem: str) -> None:
+        if not self._warned and self._run.rank == 0:
+            log.warning("%s; progress and epoch_continuous may be wrong", problem)
+        self._warned = True

@@ -1,0 +1,5 @@
+"""Training curves for TensorBoard."""
+
+from ._plugin import TensorBoard
+
+__all__ = ["TensorBoard"]
