@@ -1,0 +1,176 @@
+"""A job's settings, and the TOML files that hold them."""
+
+from __future__ import annotations
+
+import codecs
+import dataclasses
+import os
+import re
+import tomllib
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import tomli_w
+
+from .._errors import suggest
+from ._console import BadSetting, logger
+
+NAME = "config.toml"
+DEMO = "hookloop._demo:recipe"
+_HEADER = """\
+# The settings of a run, written by `engine run`.
+# [defaults] only records the options that were left alone. To change one, put it under [set].
+
+"""
+_KINDS: dict[str, tuple[type | tuple[type, ...], str]] = {
+    **dict.fromkeys(["recipe", "directory", "run_dir", "device"], (str, "text in quotes")),
+    **dict.fromkeys(["plugins", "no_plugins"], (list, 'a list of names, like ["amp"]')),
+    **dict.fromkeys(["dry_run", "trace"], (bool, "true or false")),
+    **dict.fromkeys(["set", "env", "defaults"], (dict, "a table")),
+    "seed": (int, "a whole number from 0 to 2**63 - 1"),
+    "time_limit": ((str, int, float), 'seconds, or text like "3h30m"'),
+}
+
+
+@dataclass
+class Config:
+    """What the flags hold. Paths are absolute, and the keys of `set` are dotted."""
+
+    recipe: str = DEMO
+    directory: Path | None = None
+    plugins: list[str] = field(default_factory=list)
+    no_plugins: list[str] = field(default_factory=list)
+    device: str | None = None
+    seed: int = 0
+    set: dict[str, Any] = field(default_factory=dict)
+    env: dict[str, str] = field(default_factory=dict)
+    defaults: dict[str, Any] = field(default_factory=dict)
+    # These belong to one invocation, and are not written.
+    run_dir: Path | None = None
+    time_limit: float | None = None
+    dry_run: bool = False
+    trace: bool = False
+
+    def dumps(self) -> bytes:
+        table = dataclasses.asdict(self) | {"directory": self.directory and str(self.directory)}
+        for key in ("run_dir", "time_limit", "dry_run", "trace"):
+            del table[key]
+        text = _HEADER + tomli_w.dumps({key: value for key, value in table.items() if value is not None})
+        return text.encode(errors="replace")
+
+
+def is_written(path: Path) -> bool:
+    """Whether `engine run` wrote this file, rather than a person."""
+    return path.is_file() and _HEADER.partition("\n")[0] in _text(path)
+
+
+def holds_run(folder: Path) -> bool:
+    return any(folder.glob("checkpoints/step-*.pt"))
+
+
+def read(path: Path) -> Config:
+    try:
+        table = {key.replace("-", "_"): value for key, value in tomllib.loads(_text(path)).items()}
+        for key, value in table.items():
+            _check(key, value)
+        table["set"] = _dotted(table.get("set", {}))
+        table["env"] = {name: _variable(name, value) for name, value in table.get("env", {}).items()}
+        if "time_limit" in table:
+            table["time_limit"] = seconds(str(table["time_limit"]))
+    except OSError as error:
+        raise BadSetting(f"cannot read the config {path}: {error.strerror}") from None
+    except (ValueError, BadSetting) as error:
+        hint = (
+            "; write a Windows path in single quotes" if re.search(r"Unescaped|hex value", str(error)) else ""
+        )
+        raise BadSetting(f"{path}: {error}{hint}") from None
+    folder = path.absolute().parent
+    for key in table.keys() & {"directory", "run_dir"}:
+        table[key] = _beside(folder, table[key])
+    if "recipe" in table:
+        table["recipe"] = locate(table["recipe"], folder)
+    if path.name == NAME and is_written(path) and ((folder / ".lock").exists() or holds_run(folder)):
+        table.setdefault("run_dir", folder)  # a run's own config, not a copy of it
+    return Config(**table)
+
+
+def _text(path: Path) -> str:
+    data = path.read_bytes()
+    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):  # what PowerShell's `>` writes
+        text = data.decode("utf-16")
+    else:
+        try:
+            text = data.decode("utf-8-sig")
+        except UnicodeDecodeError:
+            text = data.decode("cp1252")
+            logger.warning("%s is not UTF-8; reading it as Windows-1252", path)
+    return re.sub(r"\r+\n?", "\n", text)
+
+
+def _check(key: str, value: Any) -> None:
+    if key not in _KINDS:
+        hint = suggest(key, _KINDS)
+        raise BadSetting(
+            f"unknown key {key!r}{hint if hint.endswith('?') else f'{hint}. Options go under [set]'}"
+        )
+    kind, wanted = _KINDS[key]
+    valid = isinstance(value, kind) and isinstance(value, bool) == (kind is bool)
+    if valid and kind is list:
+        valid = all(isinstance(name, str) for name in value)
+    if not valid or (kind is int and not 0 <= value < 2**63):
+        raise BadSetting(f"{key} takes {wanted}, not {value!r}")
+
+
+def _dotted(table: dict[str, Any]) -> dict[str, Any]:
+    """TOML reads `amp.dtype = 1` as a table, and `"amp.dtype" = 1` as one key."""
+    flat = {}
+    for key, value in table.items():
+        nested = isinstance(value, dict) and value and "." not in key
+        flat |= {f"{key}.{inner}": item for inner, item in value.items()} if nested else {key: value}
+    return flat
+
+
+def _variable(name: str, value: Any) -> str:
+    if not isinstance(value, str | int | float) or not name or "=" in name or "\0" in f"{name}{value}":
+        raise BadSetting(f"[env] takes variables with text or numbers, not {name} = {value!r}")
+    return str(int(value) if isinstance(value, bool) else value)
+
+
+def _beside(folder: Path, name: str) -> Path:
+    path = folder / os.path.expanduser(name)
+    return path if path.exists() else folder / os.path.expanduser(name.replace("\\", "/"))
+
+
+def split(recipe: str) -> tuple[str, str]:
+    """A recipe's file or module, and its function."""
+    where, colon, function = recipe.rpartition(":")
+    return (where, function) if colon and function.isidentifier() else (recipe, "recipe")
+
+
+def locate(recipe: str, folder: Path) -> str:
+    """Make a recipe's file absolute. A module stays as it is."""
+    where, _ = split(recipe)
+    path = _beside(folder, where)
+    if where.endswith(".py") or path.is_file():
+        return os.path.abspath(path) + recipe.removeprefix(where)
+    return recipe
+
+
+def seconds(text: str) -> float:
+    """`5400`, `90m`, `1h30m`, and SLURM's `1:30:00`, `90:00` and `0-01:30:00`."""
+    number = r"\d+(?:\.\d+)?"
+    units = rf"(?:({number})d(?:ays?)?)?(?:({number})h(?:ours?|rs?)?)?"
+    units += rf"(?:({number})m(?:inutes?|ins?)?)?(?:({number})(?:s(?:econds?|ecs?)?))?"
+    forms = (
+        rf"()()()({number})",
+        units,
+        r"()(?:(\d+):)?(\d+):(\d\d)",
+        r"(\d+)-(\d+)(?::(\d\d))?(?::(\d\d))?",
+    )
+    for form in forms:
+        if match := re.fullmatch(form, re.sub(r"(?<!\d) | (?!\d)", "", text.lower())):
+            parts = zip(match.groups(), (86400, 3600, 60, 1), strict=True)
+            if total := sum(float(part or 0) * unit for part, unit in parts):
+                return total
+    raise BadSetting(f"bad time limit {text!r}: give seconds above 0, or 90m, 3h30m, H:MM:SS or D-HH:MM:SS")

@@ -1,0 +1,141 @@
+"""Turning signals and the time limit into a request to stop."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import math
+import multiprocessing
+import os
+import select
+import signal
+import socket
+import threading
+import time
+from collections.abc import Callable, Iterator
+from multiprocessing.process import BaseProcess
+from typing import TYPE_CHECKING, Any
+
+from ._console import logger
+
+if TYPE_CHECKING:
+    from .._run import Run
+
+SIGNALS = [getattr(signal, name) for name in ("SIGTERM", "SIGINT", "SIGUSR1") if hasattr(signal, name)]
+
+
+class Stop:
+    """Why the run should stop. While `patient` is false there is nothing to save, and a signal just exits."""
+
+    def __init__(self, deadline: float) -> None:
+        self.signal: int | None = None
+        self.timed_out = False
+        self.patient = False
+        self._deadline = deadline
+        self._run: Run | None = None
+        self._interrupts = self._first_step = 0
+        self._pid = os.getpid()
+
+    def attach(self, run: Run) -> None:
+        self._first_step = run.global_train_step
+        self._run, self.patient = run, True
+        if self.signal:
+            run.request_stop()
+
+    @contextlib.contextmanager
+    def listening(self) -> Iterator[None]:
+        if (
+            threading.current_thread() is not threading.main_thread()
+        ):  # an app that calls `main` keeps its signals
+            yield
+            return
+        reader, writer = socket.socketpair()
+        writer.setblocking(False)
+        watcher = threading.Thread(target=self._watch, args=[reader], daemon=True)
+        with reader, writer, contextlib.ExitStack() as undo:
+            watcher.start()
+            undo.callback(watcher.join)
+            undo.callback(writer.send, b"\0")
+            undo.callback(signal.set_wakeup_fd, signal.set_wakeup_fd(writer.fileno()))
+            for number in SIGNALS:
+                undo.callback(signal.signal, number, signal.signal(number, self._handle) or signal.SIG_DFL)
+            undo.enter_context(_shielding_children())
+            yield
+
+    def _handle(self, number: int, frame: object) -> None:
+        self._interrupts += number == signal.SIGINT
+        if os.getpid() != self._pid:  # a plain fork inherits this handler, and must stay killable
+            os._exit(128 + number)
+        self._quit_if_due(number, self._interrupts)
+        self.signal = self.signal or number
+        if self._run:
+            self._run.request_stop()
+
+    def _watch(self, reader: socket.socket) -> None:
+        """Python runs a handler only between bytecodes. This thread hears of a signal in a long call too."""
+        interrupts = 0
+        while True:
+            left = math.inf if self.timed_out else self._deadline - time.monotonic()
+            # Not before the first step, so that a chain of short jobs always gets on.
+            if left <= 0 and self._run and self._run.global_train_step > self._first_step:
+                self.timed_out = True
+                self._run.request_stop()
+            elif select.select([reader], [], [], min(max(left, 0.005), 3600))[0]:
+                if not (number := reader.recv(1)[0]):
+                    return
+                if number in SIGNALS:
+                    interrupts += number == signal.SIGINT
+                    self._quit_if_due(number, interrupts)
+                    again = "; press Ctrl-C again to quit at once" if number == signal.SIGINT else ""
+                    logger.info("%s: stopping after this window%s", signal.Signals(number).name, again)
+
+    def _quit_if_due(self, number: int, interrupts: int) -> None:
+        if self.patient and interrupts < 2:
+            return
+        what = "quitting without saving" if self.patient else "stopped before training began"
+        cursor = "\x1b[?25h\n" if os.isatty(2) else ""  # a live bar has hidden it
+        with contextlib.suppress(OSError):
+            os.write(2, f"{cursor}{signal.Signals(number).name}: {what}\n".encode())
+        os._exit(128 + number)
+
+
+@contextlib.contextmanager
+def _shielding_children() -> Iterator[None]:
+    """Keep loader workers alive when a terminal or a scheduler signals every process of the job.
+
+    The window cannot be finished without them. Ignoring the signals would not do, as torch's workers
+    install a handler of their own; but a blocked signal stays blocked across fork and exec.
+    """
+    start = BaseProcess.start
+
+    def shielded_start(process: BaseProcess) -> None:
+        process.run = functools.partial(_run_shielded, process.run)  # type: ignore[method-assign]
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS)
+        try:
+            start(process)
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+            del process.run
+
+    if hasattr(signal, "sigtimedwait"):
+        BaseProcess.start = shielded_start  # type: ignore[method-assign,assignment]
+    try:
+        yield
+    finally:
+        BaseProcess.start = start  # type: ignore[method-assign]
+
+
+def _run_shielded(run: Callable[[], Any]) -> None:
+    signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS)  # a fork server's child has the server's mask
+    threading.Thread(target=_follow_parent, daemon=True).start()
+    run()
+
+
+def _follow_parent() -> None:
+    """End when the parent says so, which is what `Process.terminate` does, or when it is gone."""
+    parent = multiprocessing.parent_process()
+    while parent and parent.is_alive():
+        received = signal.sigtimedwait(SIGNALS, 0.25)
+        if received and (received.si_signo, received.si_pid) == (signal.SIGTERM, parent.pid):
+            break
+    os._exit(0)
