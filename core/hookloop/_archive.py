@@ -42,7 +42,7 @@ def write(state: dict[str, Any], path: Path) -> None:
         cause: BaseException | None = error
         while cause and not isinstance(cause, OSError):  # torch's writer raises its own error on top
             cause = cause.__context__
-        if cause is None:
+        if not isinstance(cause, OSError):
             raise
         raise EngineError(
             f"could not write {path}: {cause.strerror or cause}. The earlier checkpoints are whole; "

@@ -59,7 +59,7 @@ def listed(run_dir: Path) -> dict[int, Path]:
 
 
 def ranked(scores: dict[int, dict[str, float]], metric: str, mode: str) -> list[int]:
-    """The steps that have a finite value of the metric, best first. Of equals, the earlier wins."""
+    """The steps with a finite value of the metric, best first; of equals, the earlier."""
     values = {
         step: each[metric] for step, each in scores.items() if math.isfinite(each.get(metric, math.nan))
     }
@@ -73,7 +73,7 @@ def check_format(state: Any, source: object) -> None:
         )
     if state["format"] > FORMAT:
         raise EngineError(
-            f"{source} has format {state['format']}, and this hookloop reads up to format {FORMAT}; upgrade it"
+            f"{source} has format {state['format']}, and this hookloop reads up to {FORMAT}; upgrade it"
         )
 
 

@@ -69,7 +69,7 @@ class Closure:
             raise EngineError(f"optimizer_step called its closure again, which cannot work {beside}")
         window = Window(self._gradients, len(self._steps))
         self._gradients.clear()
-        with torch.enable_grad():  # type: ignore[no-untyped-call]
+        with torch.enable_grad():
             for step in self._steps:
                 try:
                     total = window.add(call(self._run.recipe.step, self._run, self._plugins, step))

@@ -89,7 +89,7 @@ class Engine:
         """Train until the recipe is done or a stop is requested. Returns a dict per finished epoch."""
         self._check_training()
         loop, model = self._loop, self.run.model
-        with self._opened(), self._ending("train"), torch.enable_grad():  # type: ignore[no-untyped-call]
+        with self._opened(), self._ending("train"), torch.enable_grad():
             try:
                 if not loop.finished:
                     if not model.training:

@@ -30,7 +30,7 @@ def set_epoch(data: Any, epoch: int) -> None:
     batch_sampler = getattr(data, "batch_sampler", None)
     inner = [getattr(data, "sampler", None), batch_sampler, getattr(batch_sampler, "sampler", None)]
     for part in {id(part): part for part in [*inner, getattr(data, "dataset", None)]}.values():
-        if hasattr(part, "set_epoch"):
+        if part is not None and hasattr(part, "set_epoch"):
             part.set_epoch(epoch)
 
 
@@ -181,14 +181,14 @@ class Feed:
                 self._warn_of_workers()
             return
         self._iterator, count = iter(data), 0
-        for self._last in itertools.islice(self._iterator, self.index + saved["exhausted"]):
-            count += 1
+        for batch in itertools.islice(self._iterator, self.index + saved["exhausted"]):
+            self._last, count = batch, count + 1
         if count != self.index:
             log.warning("the resume is not exact: train_data now ends elsewhere than at the saved position")
         elif saved["last"] not in (None, fingerprint(self._last)):
             log.warning(
-                "the resume may not be exact: replayed, train_data gave another batch %d than before. That is "
-                "harmless if only its augmentation differs; else give the data state_dict and load_state_dict",
+                "the resume may not be exact: replayed, train_data gave another batch %d than before. "
+                "That is harmless if only its augmentation differs; else give the data a state_dict",
                 self.index,
             )
 

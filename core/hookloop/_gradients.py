@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 
 from ._metrics import Number, read
 
-_FULL = (torch.float32, torch.float64, torch.complex64, torch.complex128)
+_FULL = {torch.float32, torch.float64, torch.complex64, torch.complex128}
 
 
 class Gradients:
@@ -59,7 +59,7 @@ class Gradients:
         """The global L2 norm. In float32 it equals `clip_grad_norm_`'s bit for bit."""
         if not (values := self._values()):
             return 0.0
-        if all([value.dtype in _FULL for value in values]):
+        if _FULL.issuperset([value.dtype for value in values]):
             norms = list(torch._foreach_norm(values))
         else:
             low = [value for value in values if value.dtype not in _FULL]

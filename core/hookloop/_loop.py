@@ -94,18 +94,19 @@ class Loop:
             step = Step("train", self.feed.index, None, window)
 
         if team.finish(window):  # divides the gradients by the count over all ranks
-            self._transform(self._early, step)
+            self._transform(self._early, step)  # UNSCALE, INSPECT
         if guard.checks:
             window.grad_norm()
             window.fetch()
         team.agree(window)
+        self.schedule.log_rate(step)
 
         skipped = None
-        if run.optimizers and not window.empty:
-            window.log("lr", run.optimizers[0].param_groups[0]["lr"], None)
-            skipped = (
-                guard.judge(window, steps) or self._transform(self._late, step) or self._apply(steps, step)
-            )
+        if not window.empty:
+            skipped = guard.judge(window)
+            if not skipped:
+                self._transform(self._late, step)  # NOISE, CLIP_VALUE, CLIP_NORM
+                skipped = window.veto or self._step_optimizers(steps, step)
             if skipped:
                 run.skipped += 1
             else:
@@ -124,20 +125,16 @@ class Loop:
         if self.plugins.backward:
             self.plugins.backward(run=self.run, step=step, loss=loss)
         else:
-            loss.backward()  # type: ignore[no-untyped-call]
+            loss.backward()
 
-    def _transform(self, transforms: list[Transform], step: Step) -> str | None:
-        """Run gradient transforms. Returns the reason, if one after the check vetoes the update."""
-        if not transforms:
-            return None
-        parameters = self.gradients.present()
+    def _transform(self, transforms: list[Transform], step: Step) -> None:
+        parameters = self.gradients.present() if transforms else []
         for transform in transforms:
             transform.function(step, parameters)
             step._window.norm = None
-        return step._window.veto if transforms is self._late else None
 
-    def _apply(self, steps: list[Step], step: Step) -> str | None:
-        """Step the optimizers. Returns the reason, if a closure's search had to be undone."""
+    def _step_optimizers(self, steps: list[Step], step: Step) -> str | None:
+        """Returns the reason, if a closure's search had to be undone."""
         if self.plugins.optimizer_step or self._needs_closure:
             return Closure(self.run, self.plugins, self.gradients, self._backward, steps).step_all(step)
         for optimizer in self.run.optimizers:
@@ -200,7 +197,10 @@ class Loop:
             if position.epoch == "cut":
                 position.history.pop()  # it is reported again when it ends
             self.feed.resume()
-            self.schedule.advance() if self.feed.under_way else self.schedule.start_epoch()
+            if self.feed.under_way:
+                self.schedule.advance()
+            else:
+                self.schedule.start_epoch()
         else:
             if position.epoch == "done":
                 run.epoch += 1

@@ -41,7 +41,7 @@ class Guard:
         if self._policy == "stop" or self.skips_in_a_row >= _MOST_SKIPS - 1:
             self._streams = _random.capture(self._run.device)
 
-    def judge(self, window: Window, steps: list[Step]) -> str | None:
+    def judge(self, window: Window) -> str | None:
         """Why the window must not update, if there is a reason. All ranks come to the same one."""
         if not self.checks:
             return window.veto

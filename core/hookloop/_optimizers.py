@@ -16,12 +16,12 @@ from ._run import Run
 def build(recipe: Recipe, device: torch.device) -> list[Optimizer]:
     if recipe.optimizer is None:
         return _default(recipe.model, device)
-    made = recipe.optimizer
+    made: Any = recipe.optimizer
     if isinstance(made, type):
         raise EngineError(f"optimizer is a class; give `lambda model: {made.__name__}(model.parameters())`")
     if callable(made):
         made = made(recipe.model)
-    optimizers = list(made) if isinstance(made, list | tuple) else [made]
+    optimizers: list[Any] = list(made) if isinstance(made, list | tuple) else [made]
     if not optimizers or not all(isinstance(optimizer, Optimizer) for optimizer in optimizers):
         raise EngineError(f"optimizer must be a torch optimizer or a list of them, not {made!r}")
     _check_parameters(recipe.model, optimizers)

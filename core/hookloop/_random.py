@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from ._batch import map_leaves, map_tensors
+from ._safe import as_plain
 
 _GENERATORS = (torch.Generator, random.Random, np.random.Generator, np.random.RandomState)
 
@@ -71,24 +71,16 @@ def _get(generator: Any) -> Any:
     if isinstance(generator, torch.Generator):
         return generator.get_state()
     if hasattr(generator, "getstate"):
-        version, words, gaussian = generator.getstate()
-        return version, torch.from_numpy(np.array(words, np.int64)), gaussian
-    is_new = isinstance(generator, np.random.Generator)
-    return map_leaves(
-        _as_tensor, generator.bit_generator.state if is_new else generator.get_state(legacy=False)
-    )
-
-
-def _as_tensor(leaf: Any) -> Any:
-    return torch.from_numpy(leaf.copy()) if isinstance(leaf, np.ndarray) else leaf
+        return generator.getstate()
+    if isinstance(generator, np.random.Generator):
+        return as_plain(generator.bit_generator.state)
+    return as_plain(generator.get_state(legacy=False))
 
 
 def _set(generator: Any, state: Any) -> None:
-    if isinstance(generator, torch.Generator):
-        generator.set_state(state)
-    elif hasattr(generator, "setstate"):
-        generator.setstate((state[0], tuple(state[1].numpy().tolist()), state[2]))
+    if hasattr(generator, "setstate"):
+        generator.setstate(state)
     elif isinstance(generator, np.random.Generator):
-        generator.bit_generator.state = map_tensors(torch.Tensor.numpy, state)
+        generator.bit_generator.state = state
     else:
-        generator.set_state(map_tensors(torch.Tensor.numpy, state))
+        generator.set_state(state)

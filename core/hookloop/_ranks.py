@@ -96,9 +96,10 @@ def join(device: torch.device) -> Ranks:
 
 
 def _initialize(backend: str) -> None:
-    store, rank, world_size = next(dist.rendezvous("env://"))
+    store, rank, world_size = next(dist.rendezvous("env://"))  # type: ignore[attr-defined]
     # torchrun's store outlives a restart, and still holds the addresses of the dead workers.
-    attempt = dist.PrefixStore(f"hookloop/{os.environ.get('TORCHELASTIC_RESTART_COUNT', '0')}", store)
-    dist.init_process_group(backend, store=attempt, rank=rank, world_size=world_size)
+    attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
+    store = dist.PrefixStore(f"hookloop/{attempt}", store)  # type: ignore[attr-defined]
+    dist.init_process_group(backend, store=store, rank=rank, world_size=world_size)
     if backend == "gloo":  # its threads can abort an exiting process; NCCL's could wait for a dead peer
         atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())

@@ -72,7 +72,7 @@ class Reduction:
     def close(self) -> None:
         for handle in self._handles:
             handle.remove()
-        self._ddp._remove_autograd_hooks()  # type: ignore[no-untyped-call]
+        self._ddp._remove_autograd_hooks()
 
 
 class _Holder(nn.Module):
@@ -109,7 +109,7 @@ def _visit(reached: set[int], used: set[int], number: int, grads: tuple[Tensor |
         used.add(number)
 
 
-def _sum(state: None, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
+def _sum(state: None, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:  # type: ignore[name-defined]
     """DDP's own hook would average, and the divisor here is the count."""
     future = dist.all_reduce(bucket.buffer(), async_op=True).get_future()
     return future.then(lambda done: done.value()[0])  # type: ignore[no-any-return]

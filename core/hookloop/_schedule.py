@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from ._errors import EngineError, suggest
-from ._run import Run
+from ._run import Run, Step
 
 _INPUTS = ("learning_rate", "epoch", "epoch_continuous", "global_train_step", "updates")
 
@@ -33,8 +33,8 @@ class PiecewiseLinear:
     def __call__(self, *, learning_rate: float, epoch_continuous: float | None) -> float:
         if epoch_continuous is None:
             raise EngineError(
-                "PiecewiseLinear needs epoch_continuous, and the length of the training data is unknown: give "
-                "the data a __len__, put seq_idx and num_seqs in its batches, or schedule by `updates`"
+                "PiecewiseLinear needs epoch_continuous, and the length of the training data is unknown: "
+                "give the data a __len__, put seq_idx and num_seqs in its batches, or schedule by `updates`"
             )
         return learning_rate * float(np.interp(epoch_continuous, self._epochs, self._factors))
 
@@ -83,6 +83,11 @@ class Schedule:
                     scheduler.optimizer._opt_called = True  # a plugin may have updated without `step`
                     scheduler.step()
 
+    def log_rate(self, step: Step) -> None:
+        """The first group's. Some optimizers find their own rate, and have None."""
+        if (rate := self._run.optimizers[0].param_groups[0].get("lr")) is not None:
+            step.log("lr", rate)
+
     def evaluated(self, scores: dict[str, float]) -> None:
         losses = [value for key, value in scores.items() if key.endswith("/loss")]
         for scheduler in self.schedulers:
@@ -128,9 +133,7 @@ def _scheduler(run: Run, optimizer: Any) -> Any:
     assert run.recipe.lr_scheduler
     scheduler = run.recipe.lr_scheduler(optimizer)
     if getattr(scheduler, "optimizer", None) is not optimizer or not hasattr(scheduler, "state_dict"):
-        raise EngineError(
-            f"lr_scheduler must return a torch scheduler for the optimizer that it is given, not {scheduler!r}"
-        )
+        raise EngineError(f"lr_scheduler must return a torch scheduler for its optimizer, not {scheduler!r}")
     if isinstance(scheduler, ReduceLROnPlateau):
         if run.recipe.eval_data is None:
             raise EngineError("ReduceLROnPlateau follows the evaluation loss, so it needs eval_data")

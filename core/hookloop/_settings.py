@@ -8,9 +8,10 @@ from typing import Any
 
 from torch import Tensor
 
-from ._batch import map_leaves
+from ._batch import map_tensors
 from ._errors import EngineError
 from ._run import Run
+from ._safe import as_plain
 
 log = logging.getLogger("hookloop")
 
@@ -35,20 +36,7 @@ def snapshot(run: Run, schedulers: list[Any]) -> dict[str, Any]:
         "schedulers": [type(scheduler).__name__ for scheduler in schedulers],
         "scheduler_options": [scheduler.state_dict() for scheduler in schedulers],
     }
-    return copy.deepcopy(as_plain(settings))  # type: ignore[no-any-return]
-
-
-def as_plain(value: Any, *, keep_tensors: bool = False) -> Any:
-    """With Python's numbers for numpy's, which a checkpoint cannot hold."""
-
-    def convert(leaf: Any) -> Any:
-        return (
-            leaf.tolist()
-            if hasattr(leaf, "tolist") and not (keep_tensors and isinstance(leaf, Tensor))
-            else leaf
-        )
-
-    return map_leaves(convert, value)
+    return copy.deepcopy(map_tensors(Tensor.tolist, as_plain(settings)))  # type: ignore[no-any-return]
 
 
 def reconcile(state: dict[str, Any], now: dict[str, Any]) -> tuple[list[Any], list[Any]]:

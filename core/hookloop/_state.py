@@ -14,7 +14,7 @@ from ._keys import load_plain, misfits, plain_state
 from ._loop import Loop, Position
 from ._metrics import Sums
 from ._replicas import part_ways
-from ._safe import why_unsafe
+from ._safe import as_plain, why_unsafe
 
 log = logging.getLogger("hookloop")
 
@@ -40,8 +40,7 @@ class State:
 
     def leave(self) -> None:
         """Training has ended well. From now on any one rank can give the whole state."""
-        if not self._loop.finished:
-            self._streams = _random.capture(self._run.device)
+        self._streams = _random.capture(self._run.device)
         if self._run.world_size > 1:
             self._others = dict(enumerate(self._loop.ranks.gather(self._own())))
 
@@ -58,17 +57,15 @@ class State:
         plugins = {name: plugin.state_dict() for name, plugin in self._stateful().items()}
         optimizers = [optimizer.state_dict() for optimizer in run.optimizers]
         for each in optimizers:
-            each["param_groups"] = _settings.as_plain(each["param_groups"], keep_tensors=True)
+            each["param_groups"] = as_plain(each["param_groups"])
         return {
             "format": FORMAT,
             "model": plain_state(run.model),
             "extra_parameters": [parameter.detach() for parameter in self._extra_parameters()],
             "optimizers": optimizers,
-            "schedulers": _settings.as_plain(
-                [s.state_dict() for s in loop.schedule.schedulers], keep_tensors=True
-            ),
+            "schedulers": as_plain([s.state_dict() for s in loop.schedule.schedulers]),
             "plugins": {name: state for name, state in plugins.items() if not _is_empty(state)},
-            "counters": _settings.as_plain({name: getattr(run, name) for name in _COUNTERS}),
+            "counters": as_plain({name: getattr(run, name) for name in _COUNTERS}),
             "position": vars(loop.position)
             | {
                 "sums": loop.position.sums.plain(),
@@ -92,8 +89,8 @@ class State:
         check_format(state, "the state")
         if missing := sorted(state["plugins"].keys() - {*self._stateful(), *self._without}):
             raise EngineError(
-                f"the checkpoint has the state of plugin {missing[0]!r}, which this run lacks; add the plugin, or "
-                f"drop its state with --no-plugin {missing[0]} (for an Engine, without=[{missing[0]!r}])"
+                f"the checkpoint has the state of plugin {missing[0]!r}, which this run lacks; add it, "
+                f"or drop its state with --no-plugin {missing[0]} (for an Engine, without=[{missing[0]!r}])"
             )
         optimizers, schedulers = _settings.reconcile(state, self._settings)
         self._require_fit(state)
@@ -110,10 +107,10 @@ class State:
         for name in _COUNTERS:
             if name != "epoch_continuous" or loop.schedule.has_progress or loop.plugins.pre_step:
                 setattr(run, name, state["counters"][name])
-        position = dict(state["position"])
+        position = state["position"] | {"sums": Sums(state["position"]["sums"])}
         loop.schedule.stepped = position.pop("scheduled_updates")
         loop.guard.skips_in_a_row = position.pop("skips_in_a_row")
-        loop.position = Position(**position | {"sums": Sums(position["sums"])})
+        loop.position = Position(**position)
         self._load_rank(state)
 
     def load_for_inference(self, state: dict[str, Any]) -> None:
