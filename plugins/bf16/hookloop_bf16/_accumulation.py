@@ -1,0 +1,44 @@
+"""Summing many batches' gradients in 16 bits.
+
+In bfloat16, 256 + 1 is 256. Kahan's summation carries what each addition drops over to the next,
+so that `.grad` is right after every batch and nothing has to know which one is the last.
+"""
+
+import functools
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+
+from torch import Tensor
+
+from ._rounding import NARROW
+
+LONG_WINDOW = 16
+"""Up to so many batches, a plain sum is off by about half a percent, and needs no extra memory."""
+
+
+class Carries:
+    def __init__(self) -> None:
+        self._carries: dict[Tensor, Tensor] = {}
+
+    def clear(self) -> None:
+        self._carries.clear()
+
+    @contextmanager
+    def summing(self, parameters: list[Tensor]) -> Iterator[None]:
+        """Only around backward: a hook would also fire for the user's own `torch.autograd.grad`."""
+        with ExitStack() as hooks:
+            for parameter in parameters:
+                if parameter.grad is None:
+                    self._carries.pop(parameter, None)
+                elif parameter.dtype in NARROW and parameter.requires_grad and not parameter.grad.is_sparse:
+                    hooks.enter_context(parameter.register_hook(functools.partial(self._add, parameter)))
+            yield
+
+    def _add(self, parameter: Tensor, gradient: Tensor | None) -> Tensor | None:
+        if gradient is None or gradient.is_sparse or (total := parameter.grad) is None:
+            return None
+        if (carry := self._carries.get(parameter)) is not None:
+            gradient = gradient + carry
+        arrives = (total + gradient).sub_(total)
+        self._carries[parameter] = arrives.neg_().add_(gradient)
+        return gradient

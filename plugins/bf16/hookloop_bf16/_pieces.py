@@ -1,0 +1,60 @@
+"""Cutting parameters into pieces that are small enough to lift to float32."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+Index = tuple[Any, ...]
+
+
+def cut(shape: Sequence[int], limit: int) -> Iterator[Index]:
+    """Indices of views, of at most `limit` elements each, that cover a tensor whatever its strides."""
+    if math.prod(shape) <= limit:
+        yield ()
+    elif (row := math.prod(shape[1:])) > limit:
+        for start in range(shape[0]):
+            for inner in cut(shape[1:], limit):
+                yield (start, *inner)
+    else:
+        rows = limit // row
+        for start in range(0, shape[0], rows):
+            yield (slice(start, start + rows),)
+
+
+@dataclass(slots=True)
+class Piece:
+    """Part of a parameter."""
+
+    parameter: Tensor
+    index: Index
+    gradient: Tensor
+    before: dict[str, Any]
+    """The parameter's optimizer state as the update found it."""
+    gathered: bool = False
+    """The index lists the rows of a sparse gradient, so that it gives copies and not views."""
+
+    def of(self, tensor: Tensor) -> Tensor:
+        return tensor[self.index] if self.index else tensor
+
+
+def dense_pieces(parameter: Tensor, gradient: Tensor, state: dict[str, Any], limit: int) -> Iterator[Piece]:
+    for index in cut(parameter.shape, limit):
+        yield Piece(parameter, index, gradient[index] if index else gradient, state)
+
+
+def sparse_pieces(parameter: Tensor, gradient: Tensor, state: dict[str, Any], limit: int) -> Iterator[Piece]:
+    """Only the rows that have a gradient."""
+    gradient = gradient.coalesce()
+    rows = max(1, limit // max(1, math.prod(gradient.values().shape[1:])))
+    for places, values in zip(gradient.indices().split(rows, 1), gradient.values().split(rows), strict=True):
+        yield Piece(parameter, tuple(places), values, state, gathered=True)
+
+
+def as_sparse(rows: Tensor) -> Tensor:
+    """Every row, also those of zeros, which `to_sparse` would leave out."""
+    places = torch.arange(len(rows), device=rows.device)[None]
+    return torch.sparse_coo_tensor(places, rows, rows.shape, is_coalesced=True, check_invariants=False)

@@ -1,0 +1,225 @@
+"""Which operation runs in which dtype.
+
+A rule gets the dtype that the running module works in, and the call. Rules have to stay simple
+enough for `torch.compile` to trace.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from ._rounding import NARROW
+
+Function = Callable[..., Any]
+Keywords = dict[str, Any]
+Rule = Callable[[torch.dtype, Function, Any, Keywords], Any]
+
+RULES: dict[Function, Rule] = {}
+
+
+def _rule(names: str, *homes: object) -> Callable[[Rule], Rule]:
+    """Use the rule for every spelling of these operations that this version of torch has."""
+
+    def register(rule: Rule) -> Rule:
+        for home in homes or (torch, Tensor, functional, torch.linalg, torch.special, torch.fft):
+            for name in names.split():
+                if callable(function := getattr(home, name, None)):
+                    RULES[function] = rule
+        return rule
+
+    return register
+
+
+def floats(args: Any, kwargs: Keywords) -> list[Tensor]:
+    found = []
+    for value in (*args, *kwargs.values()):
+        if isinstance(value, Tensor):
+            if value.is_floating_point():
+                found.append(value)
+        elif isinstance(value, (list, tuple)):
+            found += floats(value, {})
+    return found
+
+
+def widest(args: Any, kwargs: Keywords) -> torch.dtype:
+    return torch.float64 if any(x.dtype == torch.float64 for x in floats(args, kwargs)) else torch.float32
+
+
+def cast(dtype: torch.dtype, args: Any, kwargs: Keywords) -> tuple[list[Any], Keywords]:
+    keywords = {key: value if key == "out" else _to(dtype, value) for key, value in kwargs.items()}
+    return [_to(dtype, value) for value in args], keywords
+
+
+def _to(dtype: torch.dtype, value: Any) -> Any:
+    if isinstance(value, Tensor):
+        return value.to(dtype) if value.dtype != dtype and value.is_floating_point() else value
+    if type(value) in (list, tuple):
+        return type(value)([_to(dtype, item) for item in value])
+    return value
+
+
+def _call_in(dtype: torch.dtype, func: Function, args: Any, kwargs: Keywords) -> Any:
+    args, kwargs = cast(dtype, args, kwargs)
+    return func(*args, **kwargs)
+
+
+def _is_mixed(operands: list[Tensor]) -> bool:
+    return any(operand.dtype != operands[0].dtype for operand in operands)
+
+
+def _first(args: Any, kwargs: Keywords) -> Any:
+    return args[0] if args else kwargs.get("input")
+
+
+@_rule(
+    """linear bilinear matmul __matmul__ __rmatmul__ mm bmm mv dot vdot inner vecdot addmm addbmm baddbmm
+    addmv addr einsum tensordot multi_dot conv1d conv2d conv3d conv_transpose1d conv_transpose2d
+    conv_transpose3d conv_tbc convolution prelu scaled_dot_product_attention multi_head_attention_forward
+    lstm_cell gru_cell rnn_tanh_cell rnn_relu_cell"""
+)
+def _product(dtype: torch.dtype, func: Function, args: Any, kwargs: Keywords) -> Any:
+    """Mixed operands go down, so that one float32 buffer does not widen the rest of the model."""
+    if _is_mixed(floats(args, kwargs)):
+        return _call_in(dtype, func, args, kwargs)
+    return func(*args, **kwargs)
+
+
+@_rule(" ".join(name for name in dir(functional) if name.endswith("_loss")))
+@_rule(
+    """cross_entropy binary_cross_entropy binary_cross_entropy_with_logits kl_div log_softmax logsumexp
+    gumbel_softmax sum nansum cumsum prod cumprod logcumsumexp stft istft fft ifft fft2 ifft2 fftn ifftn
+    rfft irfft rfft2 irfft2 rfftn irfftn hfft ihfft complex polar view_as_complex cdist pdist grid_sample
+    affine_grid avg_pool3d quantile nanquantile histc svd svdvals svd_lowrank pca_lowrank qr eig eigh
+    eigvals eigvalsh cholesky cholesky_ex cholesky_solve cholesky_inverse inv inv_ex inverse pinv pinverse
+    det logdet slogdet solve solve_triangular lstsq lu_factor matrix_exp matrix_rank rand_like numpy
+    __array__"""
+)
+def _precise(dtype: torch.dtype, func: Function, args: Any, kwargs: Keywords) -> Any:
+    """Losses and sums, whose digits matter, and what has no narrow kernel."""
+    operands = floats(args, kwargs)
+    if any(operand.dtype in NARROW for operand in operands) or _is_mixed(operands):
+        return _call_in(widest(args, kwargs), func, args, kwargs)
+    return func(*args, **kwargs)
+
+
+@_rule("mean nanmean")
+def _mean(dtype: torch.dtype, func: Function, args: Any, kwargs: Keywords) -> Any:
+    """A mean of everything is a loss. One along an axis is pooling, or part of a norm."""
+    if len(args) == 1 and kwargs.get("dim") is None:
+        return _precise(dtype, func, args, kwargs)
+    return func(*args, **kwargs)
+
+
+@_rule("layer_norm group_norm rms_norm")
+def _norm(dtype: torch.dtype, func: Function, args: Any, kwargs: Keywords) -> Any:
+    operands = floats(args, kwargs)
+    # On the CPU, the narrow kernel also sums the weight's gradient narrowly, and it stops growing.
+    stalls = func is functional.layer_norm and operands[-1].dtype in NARROW and operands[-1].is_cpu
+    if stalls or _is_mixed(operands):
+        return _call_in(widest(args, kwargs), func, args, kwargs).to(operands[-1].dtype)
+    return func(*args, **kwargs)
+
+
+@_rule("batch_norm instance_norm", functional)
+def _running_norm(dtype: torch.dtype, func: Function, args: Any, kwargs: Keywords) -> Any:
+    """The running statistics are updated in place, so the weights are copied to their dtype."""
+    features, *rest = args
+    statistics = rest[0] if rest else kwargs.get("running_mean")
+    wanted = widest(args, kwargs) if statistics is None else statistics.dtype
+    if features.dtype not in NARROW or wanted != torch.float32:
+        features = features.to(wanted)
+    rest, kwargs = cast(wanted, rest, kwargs)
+    return func(features, *rest, **kwargs)
+
+
+@_rule("embedding", functional)
+def _embedding(dtype: torch.dtype, func: Function, args: Any, kwargs: Keywords) -> Any:
+    """On the CPU, a narrow row's gradient stops growing once its token has come 256 times."""
+    ids, table, *rest = args
+    stalls = table.dtype in NARROW and table.is_cpu and table.requires_grad and torch.is_grad_enabled()
+    if not stalls or torch.compiler.is_compiling() or ids.is_nested or _is_transformed(ids):
+        return func(*args, **kwargs)
+    rows, places = ids.unique(return_inverse=True)
+    vectors = func(rows, table, *rest, **kwargs).float()
+    return func(places, vectors, scale_grad_by_freq=kwargs.get("scale_grad_by_freq", False)).to(table.dtype)
+
+
+def _is_transformed(tensor: Tensor) -> bool:
+    """Under `vmap`, shapes may not depend on values."""
+    return torch._C._functorch.is_functorch_wrapped_tensor(tensor)
+
+
+@_rule("arange", torch)
+def _arange(dtype: torch.dtype, func: Function, args: Any, kwargs: Keywords) -> Any:
+    positions = func(*args, **kwargs)
+    if positions.dtype in NARROW and "out" not in kwargs:
+        return func(*args, **{**kwargs, "dtype": torch.float32})
+    return positions
+
+
+@_rule(
+    "linspace logspace rand hann_window hamming_window blackman_window bartlett_window kaiser_window", torch
+)
+@_rule("fftfreq rfftfreq", torch.fft)
+def _grid(dtype: torch.dtype, func: Function, args: Any, kwargs: Keywords) -> Any:
+    """bfloat16 cannot count past 256, and one uniform draw in 256 would be exactly 0."""
+    if (kwargs.get("dtype") or torch.get_default_dtype()) in NARROW and "out" not in kwargs:
+        kwargs = {**kwargs, "dtype": torch.float32}
+    return func(*args, **kwargs)
+
+
+@_rule(
+    """add sub subtract rsub mul multiply div divide true_divide floor_divide remainder pow reciprocal sqrt
+    rsqrt exp exp2 log log2 log10 log1p sin cos __add__ __radd__ __sub__ __rsub__ __mul__ __rmul__
+    __truediv__ __rtruediv__ __floordiv__ __mod__ __pow__ __rpow__"""
+)
+def _arithmetic(dtype: torch.dtype, func: Function, args: Any, kwargs: Keywords) -> Any:
+    """Positions and lengths that turn into floats, as in `lengths / 4`, would get the default dtype."""
+    result = func(*args, **kwargs)
+    for operand in args:
+        if isinstance(operand, Tensor) and operand.is_floating_point() and operand.dim():
+            return result
+    if isinstance(result, Tensor) and result.dtype in NARROW:
+        return func(*[x.float() if isinstance(x, Tensor) else x for x in args], **kwargs)
+    return result
+
+
+@_rule("to type type_as", Tensor)
+def _convert(dtype: torch.dtype, func: Function, args: Any, kwargs: Keywords) -> Any:
+    """`positions.to(x.dtype)` meant float32 to whoever wrote it."""
+    result = func(*args, **kwargs)
+    if args[0].dtype == torch.int64 and isinstance(result, Tensor) and result.dtype in NARROW:
+        return args[0].to(result.device, torch.float32)
+    return result
+
+
+@_rule("masked_fill masked_fill_ fill_ full_like new_full")
+def _fill(dtype: torch.dtype, func: Function, args: Any, kwargs: Keywords) -> Any:
+    """A mask's -1e9 does not fit in float16, nor float32's lowest number in bfloat16."""
+    if (target := kwargs.get("dtype") or _first(args, kwargs).dtype) in NARROW:
+        limit = torch.finfo(target).max
+        args = [_within(limit, value) for value in args]
+        kwargs = {key: _within(limit, value) for key, value in kwargs.items()}
+    return func(*args, **kwargs)
+
+
+def _within(limit: float, value: Any) -> Any:
+    if isinstance(value, (int, float)) and limit < abs(value) < math.inf:
+        return limit if value > 0 else -limit
+    return value
+
+
+@_rule(
+    """index_put index_put_ index_add index_add_ index_copy index_copy_ scatter scatter_ scatter_add
+    scatter_add_ scatter_reduce scatter_reduce_ masked_scatter masked_scatter_ lerp lerp_ addmm_ baddbmm_
+    __setitem__"""
+)
+def _write(dtype: torch.dtype, func: Function, args: Any, kwargs: Keywords) -> Any:
+    """What is written into a tensor takes that tensor's dtype."""
+    if not (target := _first(args, kwargs)).is_floating_point():
+        return func(*args, **kwargs)
+    return _fill(dtype, func, *cast(target.dtype, args, kwargs))

@@ -1,0 +1,210 @@
+"""The compensated update: lift weights and residuals to float32, run the stock optimizer, round back.
+
+The optimizer works on stand-ins. Giving a real parameter another dtype, even for a moment, would
+replace the gradient accumulator on which DistributedDataParallel has its hook.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from ._optimizers import Reach, bare_step, is_per_element, parameters, reach
+from ._pieces import Piece, as_sparse, dense_pieces, sparse_pieces
+from ._residuals import Residuals
+from ._rounding import NARROW, Dither, Span, allocate, join, split
+
+# Elements in a bucket. A CPU wants it in its cache; other devices want few launches.
+_LEAST, _MOST_ON_CPU, _MOST = 1 << 14, 1 << 18, 1 << 23
+
+
+def compensated_step(optimizer: Optimizer, residuals: Residuals, generator: torch.Generator) -> None:
+    if reach(optimizer) is Reach.EVERYTHING:
+        _step_at_once(optimizer, residuals, Dither(generator))
+        return
+    gradients = {p: p.grad for p in parameters([optimizer]) if p.dtype in NARROW and p.grad is not None}
+
+    def step_narrow() -> None:
+        with torch.no_grad():
+            _Buckets(optimizer, residuals, generator, gradients).step()
+        for parameter in gradients:
+            parameter.grad = None
+
+    # One real call, which the optimizer's hooks and a scheduler see. It runs its closure first,
+    # and then updates what still has a gradient: the parameters that are not narrow.
+    try:
+        optimizer.step(step_narrow)  # type: ignore[call-overload]
+    finally:
+        for parameter, gradient in gradients.items():
+            parameter.grad = gradient
+
+
+class _Buckets:
+    """One update with one of torch's optimizers, a few pieces at a time."""
+
+    def __init__(
+        self,
+        optimizer: Optimizer,
+        residuals: Residuals,
+        generator: torch.Generator,
+        gradients: dict[Tensor, Tensor],
+    ) -> None:
+        self._optimizer, self._residuals, self._gradients = optimizer, residuals, gradients
+        self._dither = Dither(generator)
+        self._device = generator.device
+        total = sum([parameter.numel() for parameter in gradients])
+        self._limit = max(_LEAST, min(total // 8, _MOST_ON_CPU if self._device.type == "cpu" else _MOST))
+        self._cuts = reach(optimizer) is Reach.ELEMENT
+        self._memory: dict[str, Tensor] = {}
+        self._spans: dict[str, tuple[list[torch.Size], Span]] = {}
+        self._step = bare_step(type(optimizer))
+        self._twin = object.__new__(type(optimizer))
+        vars(self._twin).update(vars(optimizer))
+
+    def step(self) -> None:
+        for group in self._optimizer.param_groups:
+            bucket: list[Piece] = []
+            size = 0
+            for piece in self._pieces(group):
+                fits = self._cuts and size + piece.gradient.numel() <= self._limit
+                if bucket and not (fits and _alike(piece, bucket[0])):
+                    self._update(group, bucket)
+                    bucket, size = [], 0
+                bucket.append(piece)
+                size += piece.gradient.numel()
+            if bucket:
+                self._update(group, bucket)
+
+    def _pieces(self, group: dict[str, Any]) -> Iterator[Piece]:
+        for parameter in group["params"]:
+            if (gradient := self._gradients.get(parameter)) is None:
+                continue
+            if gradient.is_sparse and (group.get("momentum") or not self._cuts):
+                gradient = gradient.to_dense()  # rows without a gradient move too
+            pieces = sparse_pieces if gradient.is_sparse else dense_pieces
+            state = dict(self._optimizer.state.get(parameter, {}))
+            yield from pieces(parameter, gradient, state, self._limit if self._cuts else parameter.numel())
+
+    def _update(self, group: dict[str, Any], bucket: list[Piece]) -> None:
+        shapes = [piece.gradient.shape for piece in bucket]
+        weights = [piece.of(piece.parameter) for piece in bucket]
+        residuals = [piece.of(self._residuals[piece.parameter]) for piece in bucket]
+        exact, gradients = self._span("(weight)", shapes), self._span("(gradient)", shapes)
+        join(weights, residuals, exact, spare=gradients)
+        torch._foreach_copy_(gradients.values, [piece.gradient for piece in bucket])
+        for stand_in, gradient in zip(exact.values, gradients.values, strict=True):
+            stand_in.grad = as_sparse(gradient) if bucket[0].gathered else gradient
+        states = self._lift_state(bucket, shapes)
+
+        self._twin.param_groups = [{**group, **self._fusing(group, bucket), "params": exact.values}]
+        self._twin.state = defaultdict(dict, zip(exact.values, states, strict=True))
+        self._step(self._twin)
+
+        split(exact, gradients, weights, residuals, self._dither)
+        _scatter(bucket, [piece.parameter for piece in bucket], weights)
+        _scatter(bucket, [self._residuals[piece.parameter] for piece in bucket], residuals)
+        self._store_state(bucket, states, exact.values)
+
+    def _lift_state(self, bucket: list[Piece], shapes: list[torch.Size]) -> list[dict[str, Any]]:
+        states: list[dict[str, Any]] = [{} for _ in bucket]
+        for key, example in bucket[0].before.items():
+            values = [piece.before[key] for piece in bucket]
+            if is_per_element(key, example, bucket[0].parameter):
+                lifted = self._span(key, shapes).values
+                torch._foreach_copy_(
+                    lifted, [piece.of(value) for piece, value in zip(bucket, values, strict=True)]
+                )
+            else:  # every piece of a parameter counts on from the same `step`
+                pairs = zip(bucket, values, strict=True)
+                lifted = [x.clone() if piece.index and isinstance(x, Tensor) else x for piece, x in pairs]
+            for state, value in zip(states, lifted, strict=True):
+                state[key] = value
+        return states
+
+    def _store_state(
+        self, bucket: list[Piece], states: list[dict[str, Any]], stand_ins: list[Tensor]
+    ) -> None:
+        if not states[0]:
+            return
+        homes = [self._optimizer.state[piece.parameter] for piece in bucket]
+        for key, example in states[0].items():
+            if not is_per_element(key, example, stand_ins[0]):
+                for home, state in zip(homes, states, strict=True):
+                    home[key] = state[key]
+                continue
+            span = self._span(key, [stand_in.shape for stand_in in stand_ins])
+            if example is not span.values[0]:  # the optimizer has just made it
+                torch._foreach_copy_(span.values, [state[key] for state in states])
+            for piece, home in zip(bucket, homes, strict=True):
+                if home.get(key) is None or home[key].dtype is not torch.bfloat16:
+                    home[key] = _narrow_state(home.get(key), piece.parameter)
+            parts = [piece.of(home[key]) for piece, home in zip(bucket, homes, strict=True)]
+            self._dither.round(span, parts)
+            _scatter(bucket, [home[key] for home in homes], parts)
+
+    def _span(self, key: str, shapes: list[torch.Size]) -> Span:
+        """Scratch memory that all buckets share. The pieces of a big tensor share its views too."""
+        if key not in self._spans or self._spans[key][0] != shapes:
+            size = sum([shape.numel() for shape in shapes])
+            if key not in self._memory or len(self._memory[key]) < size:
+                self._memory[key] = allocate(max(size, self._limit), self._device)
+            self._spans[key] = shapes, Span(self._memory[key], shapes)
+        return self._spans[key][1]
+
+    def _fusing(self, group: dict[str, Any], bucket: list[Piece]) -> dict[str, bool]:
+        """Where the user left it open, take the CPU's fused Adam: its state is the same, in one pass."""
+        unchosen = group.get("fused", False) is None and group.get("foreach") is None
+        plain = self._device.type == "cpu" and not (bucket[0].gathered or group.get("differentiable"))
+        return {"fused": True} if unchosen and plain and "amsgrad" in group else {}
+
+
+def _alike(one: Piece, other: Piece) -> bool:
+    """Pieces of one bucket have the same dtype and the same kinds of state."""
+    same_form = one.parameter.dtype == other.parameter.dtype and one.gathered == other.gathered
+    return same_form and one.before.keys() == other.before.keys()
+
+
+def _narrow_state(wide: Tensor | None, parameter: Tensor) -> Tensor:
+    """bfloat16 also beside float16 weights, whose range is too small for a second moment."""
+    return torch.zeros_like(parameter, dtype=torch.bfloat16) if wide is None else wide.bfloat16()
+
+
+def _scatter(bucket: list[Piece], wholes: list[Tensor], parts: list[Tensor]) -> None:
+    if bucket[0].gathered:
+        for piece, whole, part in zip(bucket, wholes, parts, strict=True):
+            whole[piece.index] = part
+
+
+def _step_at_once(optimizer: Optimizer, residuals: Residuals, dither: Dither) -> None:
+    """One call, with a stand-in for every narrow parameter. The optimizer's state stays float32."""
+
+    def span(parameter: Tensor) -> Span:
+        return Span(allocate(parameter.numel(), parameter.device), [parameter.shape])
+
+    def swap(replacements: dict[Tensor, Tensor]) -> None:
+        for group in optimizer.param_groups:
+            group["params"][:] = [replacements.get(each, each) for each in group["params"]]
+        for old, new in replacements.items():
+            if old in optimizer.state:
+                optimizer.state[new] = optimizer.state.pop(old)
+
+    stand_ins: dict[Tensor, Tensor] = {}
+    for parameter in parameters([optimizer]):
+        if parameter.dtype in NARROW and parameter.requires_grad:
+            exact = span(parameter)
+            join([parameter.detach()], [residuals[parameter]], exact, spare=span(parameter))
+            stand_ins[parameter] = stand_in = torch.nn.Parameter(exact.values[0])
+            stand_in.grad = None if parameter.grad is None else parameter.grad.float()
+    swap(stand_ins)
+    try:
+        optimizer.step()
+    finally:
+        swap({stand_in: parameter for parameter, stand_in in stand_ins.items()})
+    with torch.no_grad():
+        for parameter, stand_in in stand_ins.items():
+            exact = span(parameter)  # a copy, since the optimizer may have kept a view of the stand-in
+            exact.values[0].copy_(stand_in)
+            split(exact, span(parameter), [parameter], [residuals[parameter]], dither)
