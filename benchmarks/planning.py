@@ -33,7 +33,7 @@ def peak_megabytes(work: Callable[[], object]) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--sizes", type=int, nargs="+", default=[1_000_000, 10_000_000])
-    parser.add_argument("--orders", nargs="+", default=["random", "sorted", "laplace"])
+    parser.add_argument("--orders", nargs="+", default=["laplace"])
     options = parser.parse_args()
     print(f"{'order':<16}{'sequences':>12}{'CPU seconds':>14}{'peak MB':>10}")
     for order in options.orders:

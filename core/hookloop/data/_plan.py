@@ -34,12 +34,19 @@ def arrange(order: str, lengths: Ints, seed: int) -> Ints:
     if order == "default":
         return np.arange(len(lengths))
     if order in ("sorted", "sorted_reverse"):
-        return np.argsort(lengths if order == "sorted" else -lengths, kind="stable")
+        return _argsort(lengths, reverse=order == "sorted_reverse")
     indices = np.random.default_rng(seed).permutation(len(lengths))
     if order == "laplace":
         for number, part in enumerate(np.array_split(indices, max(2, round(len(lengths) / _LAPLACE_BIN)))):
-            part[:] = part[np.argsort(-lengths[part] if number % 2 else lengths[part], kind="stable")]
+            part[:] = part[_argsort(lengths[part], reverse=number % 2 == 1)]
     return indices
+
+
+def _argsort(lengths: Ints, reverse: bool) -> Ints:
+    longest = lengths.max(initial=0)
+    # numpy sorts types of up to 16 bits by radix, in linear time.
+    keys = (longest - lengths if reverse else lengths).astype(np.min_scalar_type(longest))
+    return np.argsort(keys, kind="stable")
 
 
 class Plan:
@@ -59,7 +66,7 @@ class Plan:
         edges = np.append(admitted, len(ordered))
         stretch = (len(ordered) if part == partition - 1 else edges[stop]) - (edges[first] if part else 0)
 
-        pieces = {each: lengths[each][self.indices] for each in lengths}
+        pieces = {each: lengths[each].take(self.indices) for each in lengths}
         self.seq_idx = np.arange(len(self.indices))
         self.chunk_numbers: Ints | None = None
         if rules.chunk:

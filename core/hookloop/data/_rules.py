@@ -35,7 +35,7 @@ def chunk_per_key(chunk: Chunk | None) -> dict[str, tuple[int, int]]:
     )
     if not all(isinstance(pair, tuple | list) and len(pair) == 2 for pair in given.values()):
         raise EngineError(f"chunk must be (size, step), or a dict of such pairs by key, not {chunk!r}")
-    pairs = {}
+    pairs: dict[str, tuple[int, int]] = {}
     for key, (size, step) in given.items():
         sizes, steps = per_key("chunk size", size, 1), per_key("chunk step", step, 1)
         if not sizes or sizes.keys() != steps.keys():
@@ -101,7 +101,7 @@ class Rules:
 
         Count times longest length is within the budget exactly when the count is within every member's room.
         """
-        room = self.max_seqs or sys.maxsize
+        room: Any = self.max_seqs or sys.maxsize
         for key in self.max_frames.keys() & lengths.keys():
             fitting = self.max_frames[key] // np.maximum(lengths[key], 1)
             room = np.where(lengths[key] > 0, np.minimum(room, fitting), room)
