@@ -6,6 +6,7 @@ import functools
 import inspect
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
+from types import FunctionType, MethodType
 from typing import TYPE_CHECKING, Any
 
 import pluggy
@@ -81,21 +82,20 @@ class Plugins:
         self.report = self._caller("report")
         self.backward = self._owned("backward")
         self.optimizer_step = self._owned("optimizer_step")
-        for name, plugin in self.plugins.items():
-            others = [other for other in self.plugins.values() if other is not plugin]
+        for name in self.plugins:
+            others = [hooks for other, hooks in self.manager.list_name_plugin() if other != name]
             for pairs in self.manager.subset_hook_caller("grad_transforms", others)(run=run):
                 self.transforms += [_transform(name, pair) for pair in pairs]
         self.transforms.sort(key=lambda transform: transform.stage)  # stable: by name within a stage
 
     def _register(self, declined: Collection[object]) -> pluggy.PluginManager:
-        manager = _Manager(declined)
+        manager = pluggy.PluginManager("hookloop")
         manager.add_hookspecs(_hooks)
         if self._builtin:
             manager.register(self._builtin, self._builtin.name)
         for name, plugin in reversed(self.plugins.items()):  # pluggy calls the last one first
-            _check_wiring(name, plugin, manager)
             try:
-                manager.register(plugin, name)
+                manager.register(_Hooks(_hook_methods(name, plugin), declined), name)
             except pluggy.PluginValidationError as error:
                 raise EngineError(f"plugin {name!r} is mis-wired: {error}") from None
         return manager
@@ -118,16 +118,11 @@ class Plugins:
         return caller
 
 
-class _Manager(pluggy.PluginManager):
-    def __init__(self, declined: Collection[object]) -> None:
-        super().__init__("hookloop")
-        self._declined = declined
+class _Hooks:
+    """A plugin's active hook methods. Pluggy hashes and compares what it registers; dataclasses mind."""
 
-    def parse_hookimpl_opts(self, plugin: object, name: str) -> Any:
-        # Looked up statically, since a property may not work before `setup`.
-        if not inspect.isroutine(inspect.getattr_static(plugin, name, None)):
-            return None
-        return None if getattr(plugin, name) in self._declined else super().parse_hookimpl_opts(plugin, name)
+    def __init__(self, methods: dict[str, Any], declined: Collection[object]) -> None:
+        vars(self).update({name: method for name, method in methods.items() if method not in declined})
 
 
 def requires_closure(optimizer: Any) -> bool:
@@ -162,21 +157,25 @@ def _transform(plugin: str, pair: Any) -> Transform:
     raise EngineError(f"plugin {plugin!r}: grad_transforms must give (Stage, function) pairs, not {pair!r}")
 
 
-def _check_wiring(name: str, plugin: Any, manager: _Manager) -> None:
-    """Refuse what pluggy would accept and then never call, or call without an argument."""
+def _hook_methods(name: str, plugin: Any) -> dict[str, Any]:
+    """The decorated methods. Refuses what pluggy would never call, or call without an argument."""
     if hasattr(plugin, "state_dict") != hasattr(plugin, "load_state_dict"):
         raise EngineError(f"plugin {name!r} needs both state_dict and load_state_dict, or neither")
+    methods = {}
     for attribute in dir(plugin):
-        if not inspect.isroutine(inspect.getattr_static(plugin, attribute, None)):
+        # Looked up statically, since a property may not work before `setup`.
+        found = inspect.getattr_static(plugin, attribute, None)
+        if not isinstance(found, FunctionType | MethodType | staticmethod | classmethod):
             continue
         method = getattr(plugin, attribute)
-        options = pluggy.PluginManager.parse_hookimpl_opts(manager, plugin, attribute)
-        if options is None:
+        if (options := getattr(method, "hookloop_impl", None)) is None:
             problem = "is named like a hook but lacks @hookimpl" if attribute in HOOKS else None
         else:
             problem = _problem(method, options.get("specname") or attribute, options)
+            methods[attribute] = method
         if problem:
             raise EngineError(f"plugin {name!r}: {attribute} {problem}")
+    return methods
 
 
 def _problem(method: Callable[..., Any], hook: str, options: Any) -> str | None:
