@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from ._gradients import entries
 
 _EPSILON = 1e-6
+_FLOAT32_MAX = torch.finfo(torch.float32).max
 
 
 def clip_value(gradients: list[Tensor], limit: float) -> None:
@@ -41,6 +42,6 @@ def _factor(norm: float, limit: float, dtype: torch.dtype) -> Tensor:
 
     It is a tensor because `_foreach_mul_` would round a Python number to bfloat16 first.
     """
-    real = np.float64 if dtype is torch.float64 else np.float32
+    real = np.float64 if dtype is torch.float64 or max(limit, norm) > _FLOAT32_MAX else np.float32
     factor = real(1) / (real(norm) + real(_EPSILON)) * real(limit)
     return torch.from_numpy(np.array(min(factor, 1), real))

@@ -1,0 +1,112 @@
+"""The plugin: its options and hooks."""
+
+import difflib
+import functools
+import logging
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, Literal
+
+import torch
+
+from hookloop import Event, Run, hookimpl
+
+from ._forwards import CompiledForwards
+
+log = logging.getLogger("hookloop.compile")
+
+
+@dataclass(kw_only=True, eq=False)
+class Compile:
+    """Runs the model, or the whole step function, through torch.compile. Hooks stay outside the graph."""
+
+    name: ClassVar[str] = "compile"
+
+    target: Literal["model", "step"] = field(
+        default="model",
+        metadata={"help": "what to compile: the model's forward, or the recipe's step and forward functions"},
+    )
+    backend: str | Callable[..., Any] = field(
+        default="inductor", metadata={"help": "torch.compile's backend"}
+    )
+    mode: str | None = field(default=None, metadata={"help": "the backend's mode, such as max-autotune"})
+    dynamic: bool | Literal["auto"] = field(
+        default=True,
+        metadata={
+            "help": "true: one graph for all shapes; auto: fixed shapes until one changes; "
+            "false: a graph for each shape"
+        },
+    )
+    fullgraph: bool = field(default=False, metadata={"help": "fail where the graph would have to be split"})
+
+    def __post_init__(self) -> None:
+        if self.target not in ("model", "step"):
+            raise ValueError(f"compile: target must be 'model' or 'step', not {self.target!r}")
+        if not isinstance(self.dynamic, bool) and self.dynamic != "auto":
+            raise ValueError(f"compile: dynamic must be true, false or 'auto', not {self.dynamic!r}")
+        if not isinstance(self.fullgraph, bool):
+            raise TypeError(f"compile: fullgraph must be true or false, not {self.fullgraph!r}")
+        if not callable(self.backend):
+            _check_backend(self.backend)
+
+    @hookimpl
+    def setup(self, run: Run) -> None:
+        self._settings: dict[str, Any] = {"mode": self.mode}
+        if self.backend == "inductor":
+            from . import _inductor
+
+            if run.device.type == "cpu":
+                _inductor.require_cpp_compiler()
+            self._settings = {"options": _inductor.options(self.mode, dynamic=bool(self.dynamic))}
+        if self.target == "model":
+            self._forwards = CompiledForwards(run.model, self._compile)
+            self._called, self._warned = False, run.rank > 0
+        else:
+            run.recipe.step = self._compile(run.recipe.step)
+            if run.recipe.forward is not None:
+                run.recipe.forward = self._compile(run.recipe.forward)
+            run.decline(self.run_ctx)
+            run.decline(self.report)
+        if run.rank == 0:
+            backend = getattr(self.backend, "__name__", self.backend)
+            log.info("compile: the %s goes through %s; the first steps will be slow", self.target, backend)
+
+    def _compile(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        def entry(*args: Any, **kwargs: Any) -> Any:
+            return function(*args, **kwargs)
+
+        # Torch allows eight graphs for a code object. With a copy, other modules and engines use up none.
+        entry.__code__ = entry.__code__.replace()
+        dynamic = None if self.dynamic == "auto" else self.dynamic
+        compiled = torch.compile(
+            entry, backend=self.backend, dynamic=dynamic, fullgraph=self.fullgraph, **self._settings
+        )
+
+        @functools.wraps(function)
+        def call(*args: Any, **kwargs: Any) -> Any:
+            self._called = True
+            return compiled(*args, **kwargs)
+
+        return call
+
+    @hookimpl
+    def run_ctx(self) -> AbstractContextManager[object]:
+        return self._forwards.installed()
+
+    @hookimpl
+    def report(self, event: Event) -> None:
+        if not (self._called or self._warned) and "loss" in event.metrics:
+            self._warned = True
+            log.warning(
+                "compile: the step function did not call the model itself, so nothing was compiled; "
+                "set compile.target=step"
+            )
+
+
+def _check_backend(name: str) -> None:
+    known = torch.compiler.list_backends(exclude_tags=())
+    if name not in known:
+        nearest = difflib.get_close_matches(str(name), known, n=1)
+        hint = f"did you mean {nearest[0]!r}?" if nearest else "see torch.compiler.list_backends()"
+        raise ValueError(f"compile: unknown backend {name!r}; {hint}")

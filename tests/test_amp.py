@@ -1,0 +1,365 @@
+"""The amp plugin, against loops written by hand with autocast and GradScaler."""
+
+import copy
+import logging
+import math
+import pickle
+
+import pytest
+import torch
+from kit import Events, Slope, apply, assert_same_weights, cross_entropy, descend, descent, network, points
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+from torch.utils.data import DataLoader
+
+from hookloop import Engine, EngineError, Recipe, hookimpl
+from hookloop_amp import Amp, _dtype, _lstm, _scale
+from hookloop_bf16 import Bf16
+from hookloop_gradclip import GradClip
+
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)]
+
+
+def scaler(**options):
+    return Amp(**{"dtype": "float32", "scaler": True, "init_scale": 64} | options)
+
+
+def messages(caplog, level):
+    return [r.getMessage() for r in caplog.records if (r.name, r.levelno) == ("hookloop.amp", level)]
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("fused", [None, True])
+@pytest.mark.parametrize("clip", [0, 0.3])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"init_scale": 2.0**21, "growth_interval": 2},
+        {"init_scale": 3e6, "growth_interval": 3, "growth_factor": 2.7, "backoff_factor": 0.3},
+    ],
+)
+def test_float16_equals_a_gradscaler_loop(device, fused, clip, options):
+    batches = list(DataLoader(points(), 4))
+    expected, scales = network().to(device), []
+    optimizer = torch.optim.AdamW(expected.parameters(), 0.02, fused=fused)
+    oracle = torch.amp.GradScaler(device, **options)
+    for batch in batches * 3:
+        optimizer.zero_grad()
+        with torch.autocast(device, torch.float16):
+            loss = cross_entropy(expected, [part.to(device) for part in batch])
+        oracle.scale(loss).backward()
+        oracle.unscale_(optimizer)
+        if clip:
+            nn.utils.clip_grad_norm_(expected.parameters(), clip)
+        oracle.step(optimizer)
+        oracle.update()
+        scales.append(oracle.get_scale())
+
+    model, events = network(), Events()
+    recipe = Recipe(
+        model=model,
+        step=cross_entropy,
+        train_data=batches,
+        epochs=3,
+        optimizer=lambda model: torch.optim.AdamW(model.parameters(), 0.02, fused=fused),
+    )
+    engine = Engine(
+        recipe, plugins=[Amp(dtype="fp16", **options), GradClip(norm=clip), events], device=device
+    )
+    engine.train()
+    assert_same_weights(model, expected)
+    assert events.values("loss_scale") == scales
+    assert engine.run.skipped > 2 and engine.run.updates > 6
+
+
+@pytest.mark.parametrize(
+    ("option", "dtype"),
+    [
+        ("auto", torch.bfloat16),
+        ("half", torch.float16),
+        (torch.bfloat16, torch.bfloat16),
+        ("fp32", torch.float32),
+    ],
+)
+def test_autocast_covers_training_evaluation_and_forward(option, dtype):
+    seen = []
+
+    def run(model, batch):
+        output = model(batch)
+        seen.append(output.dtype)
+        return output
+
+    data = [torch.ones(1, 2)]
+    recipe = Recipe(model=nn.Linear(2, 1), step=run, forward=run, train_data=data, eval_data=data)
+    engine = Engine(recipe, plugins=[Amp(dtype=option, init_scale=8)], device="cpu")
+    engine.train()
+    for _ in engine.forward(data):
+        assert not torch.is_autocast_enabled("cpu")
+    assert seen == [dtype] * 3
+    assert recipe.model.weight.dtype == torch.float32
+
+
+@pytest.mark.parametrize(("scaling", "moved"), [(True, True), (False, False)])
+def test_scaling_keeps_a_gradient_that_float16_would_lose(scaling, moved):
+    model = nn.Linear(1, 1, bias=False)
+    nn.init.zeros_(model.weight)
+    recipe = Recipe(
+        model=model,
+        step=lambda model, batch: model(batch).float().sum() * 2**-30,
+        train_data=[torch.ones(1, 1)],
+        optimizer=torch.optim.SGD(model.parameters(), 1),
+    )
+    Engine(recipe, plugins=[Amp(dtype="float16", scaler=scaling)], device="cpu").train()
+    assert model.weight.item() == (-(2**-30) if moved else 0)
+
+
+def test_another_plugin_may_own_backward_when_amp_does_not_scale():
+    class Doubling:
+        name = "doubling"
+
+        @hookimpl
+        def backward(self, loss):
+            (2 * loss).backward()
+
+    events = Events()
+    assert descend([3], [Amp(), Doubling(), events]) == [-6]
+    assert "loss_scale" not in events.windows[0].metrics
+    with pytest.raises(EngineError, match=r"amp.*doubling"):
+        descend([3], [scaler(), Doubling()])
+
+
+@pytest.mark.parametrize("policy", ["skip", "stop", "ignore"])
+def test_an_overflow_is_a_skip_under_every_policy(policy):
+    events = Events()
+    assert descend([1, 1e37, 2], [scaler(), events], on_nonfinite=policy) == [-3]
+    assert [event.skipped for event in events.windows] == [None, "gradient overflow", None]
+    assert events.values("loss_scale") == [64, 32, 32]
+
+
+def test_one_scale_serves_several_optimizers_even_if_one_has_no_gradients():
+    def step(model, batch):
+        return sum(model[name](gradient) for name, gradient in batch.items())
+
+    model, events = nn.ModuleDict({"a": Slope(), "b": Slope()}), Events()
+    data = [{"a": 1.0}, {"a": 10.0, "b": 1e37}, {"b": 2.0}, {"a": 4.0, "b": 8.0}]
+    optimizers = [torch.optim.SGD(part.parameters(), 1) for part in model.values()]
+    recipe = Recipe(model=model, step=step, train_data=data, optimizer=optimizers)
+    Engine(recipe, plugins=[scaler(growth_interval=2), events], device="cpu").train()
+    assert [part.weight.item() for part in model.values()] == [-5, -10]
+    assert events.values("loss_scale") == [64, 32, 32, 64]
+
+
+def test_sparse_gradients_are_unscaled_and_their_sums_checked():
+    model = nn.Embedding.from_pretrained(torch.zeros(3, 1), freeze=False, sparse=True)
+    # Scaled, each entry of the second batch is finite and their sum is not.
+    data = [(torch.tensor([0, 0, 2]), 1.0), (torch.tensor([1, 1]), 4e36)]
+    recipe = Recipe(
+        model=model,
+        step=lambda model, batch: model(batch[0]).sum() * batch[1],
+        train_data=data,
+        optimizer=torch.optim.SGD(model.parameters(), 1),
+    )
+    events = Events()
+    Engine(recipe, plugins=[scaler(), events], device="cpu").train()
+    assert model.weight.flatten().tolist() == [-2, 0, -1]
+    assert events.values("loss_scale") == [64, 32]
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64, torch.complex64])
+def test_gradients_of_other_dtypes_are_unscaled_and_checked(device, dtype):
+    model = nn.ParameterList([torch.zeros(1, dtype=dtype), torch.zeros(1)])
+    recipe = Recipe(
+        model=model,
+        step=lambda model, batch: torch.real(model[0] * batch + model[1]).sum(),
+        train_data=[3.0, math.inf, 1.0],
+        optimizer=lambda model: torch.optim.SGD(model.parameters(), 1),
+        on_nonfinite="ignore",
+    )
+    Engine(recipe, plugins=[scaler()], device=device).train()
+    assert [parameter.item() for parameter in model] == [-4, -2]
+
+
+@pytest.mark.parametrize("extra", [1.0, 3e38, math.inf, -math.inf, math.nan])
+def test_the_portable_unscaling_equals_torchs_kernel(extra):
+    ours = [torch.randn(9).bfloat16(), torch.empty(0).bfloat16(), torch.tensor([2, extra, 1]).bfloat16()]
+    theirs, overflows, inverse = copy.deepcopy(ours), torch.zeros(2), torch.tensor(0.3)
+    _scale._unscale_portably(ours, overflows[0], inverse)
+    torch._amp_foreach_non_finite_check_and_unscale_(theirs, overflows[1], inverse)
+    torch.testing.assert_close(ours, theirs, rtol=0, atol=0, equal_nan=True)
+    assert overflows.tolist() == [not math.isfinite(extra)] * 2
+
+
+class Joined(nn.Module):
+    """Has the operations that CPU autocast refuses for a second 16-bit dtype."""
+
+    def __init__(self):
+        super().__init__()
+        self.extra = nn.Parameter(torch.zeros(3))
+        self.hidden, self.norm, self.out = nn.Linear(8, 8), nn.LayerNorm(8), nn.Linear(8, 4)
+
+    def forward(self, inputs):
+        joined = torch.cat([inputs, self.extra.expand(len(inputs), -1)], 1)
+        return self.out(self.norm(self.hidden(joined)))
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("options", [{}, {"scaler": True}, {"dtype": "float16", "init_scale": 128}])
+def test_it_trains_beside_bf16(device, options):
+    recipe = Recipe(
+        model=Joined(),
+        step=cross_entropy,
+        train_data=DataLoader(points(), 8),
+        epochs=8,
+        optimizer=lambda model: torch.optim.AdamW(model.parameters(), 0.03),
+    )
+    engine = Engine(recipe, plugins=[Amp(**options), Bf16()], device=device)
+    history = engine.train()
+    assert history[-1]["train/loss"] < history[0]["train/loss"] / 2
+    assert engine.run.skipped == 0 and recipe.model.out.weight.dtype == torch.bfloat16
+
+
+def test_a_scaler_on_float16_parameters_is_refused_at_start():
+    with pytest.raises(EngineError, match="float16 parameters such as 'weight'"):
+        descent([1], [Amp(dtype="float16"), Bf16(dtype="float16")])
+    with pytest.raises(EngineError, match="float16 parameters"):
+        Engine(Recipe(model=Slope().half(), step=apply), plugins=[scaler()], device="cpu")
+
+
+def test_frozen_float16_parameters_are_allowed():
+    model = nn.Sequential(Slope(start=2).half().requires_grad_(False), Slope())
+    recipe = Recipe(
+        model=model, step=apply, train_data=[torch.ones(1)], optimizer=torch.optim.SGD(model.parameters(), 1)
+    )
+    Engine(recipe, plugins=[scaler()], device="cpu").train()
+    assert model[1].weight.item() == -2
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "scales"),
+    [
+        ({"growth_interval": 5}, {"growth_interval": 5}, [32, 64, 64]),
+        (
+            {"growth_interval": 5},
+            {"growth_interval": 2, "growth_factor": 4, "init_scale": 1},
+            [128, 128, 512],
+        ),
+        ({"scaler": False}, {"init_scale": 8}, [8, 8, 8]),
+        ({}, {"scaler": False}, [None] * 3),
+    ],
+)
+def test_a_resume_keeps_the_scale_and_takes_the_new_options(tmp_path, before, after, scales):
+    gradients, events = [math.inf, 1, 1, 1, 1, 1, 1], Events()
+    descend(gradients, [scaler(**before)], run_dir=tmp_path, max_updates=3)
+    assert descend(gradients, [scaler(**after), events], run_dir=tmp_path, max_updates=6) == [-6]
+    assert [event.metrics.get("loss_scale") for event in events.windows] == scales
+
+
+def test_an_instance_starts_afresh_in_each_engine():
+    amp, events = scaler(), Events()
+    descend([math.inf, 1], [amp])
+    descend([1], [amp, events])
+    assert events.values("loss_scale") == [64]
+
+
+class Recurrent(nn.Module):
+    def __init__(self, recompute):
+        super().__init__()
+        self.recompute, self.lstm, self.out = recompute, nn.LSTM(5, 6), nn.Linear(6, 4)
+
+    def encode(self, inputs):
+        return self.lstm(inputs[None])[0][0]
+
+    def forward(self, inputs):
+        hidden = (
+            checkpoint(self.encode, inputs, use_reentrant=False) if self.recompute else self.encode(inputs)
+        )
+        assert torch.backends.mkldnn.enabled, "only the LSTM has to do without oneDNN"
+        return self.out(hidden)
+
+
+@pytest.mark.parametrize("recompute", [False, True])
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_an_lstm_trains_under_cpu_autocast(dtype, recompute):
+    model, data = Recurrent(recompute), list(DataLoader(points(), 12))
+    recipe = Recipe(
+        model=model,
+        step=cross_entropy,
+        train_data=data,
+        eval_data=data,
+        epochs=8,
+        optimizer=torch.optim.AdamW(model.parameters(), 0.1),
+    )
+    random_state = torch.get_rng_state()
+    history = Engine(recipe, plugins=[Amp(dtype=dtype, init_scale=128)], device="cpu").train()
+    assert history[-1]["dev/loss"] < history[0]["dev/loss"] / 2
+    assert torch.backends.mkldnn.enabled and torch.equal(random_state, torch.get_rng_state())
+    assert b"hookloop" not in pickle.dumps(model)
+
+
+def test_onednn_comes_back_when_an_lstm_raises():
+    lstm = nn.LSTM(2, 2)
+    with _lstm.without_onednn([lstm]):
+        with pytest.raises(RuntimeError, match="input_size"):
+            lstm(torch.ones(1, 1, 3))
+        assert torch.backends.mkldnn.enabled
+
+
+@pytest.mark.parametrize(
+    ("options", "said"),
+    [
+        ({}, "amp: bfloat16 autocast on cpu, no loss scaler (bfloat16 needs none)"),
+        ({"dtype": "float16"}, "amp: float16 autocast on cpu, with a loss scaler"),
+        ({"dtype": "float32", "scaler": True}, "amp: float32 without autocast, with a loss scaler"),
+    ],
+)
+def test_it_says_what_it_chose(caplog, options, said):
+    caplog.set_level(logging.INFO)
+    descent([1], [Amp(**options)])
+    assert messages(caplog, logging.INFO) == [said]
+
+
+@pytest.mark.parametrize("native", [False, True])
+def test_it_warns_of_a_cpu_without_native_bfloat16(caplog, monkeypatch, native):
+    monkeypatch.setattr(_dtype.platform, "machine", lambda: "x86_64")
+    monkeypatch.setattr(torch.backends.mkldnn, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: native)
+    monkeypatch.setattr(torch.cpu, "_is_amx_tile_supported", lambda: False)
+    descent([1], [Amp()])
+    descent([1], [scaler()])
+    assert ["slower than in float32" in text for text in messages(caplog, logging.WARNING)] == [True][native:]
+
+
+def test_it_warns_once_of_a_collapsing_scale(caplog):
+    descend([math.nan, 1], [scaler(init_scale=2)])
+    assert not messages(caplog, logging.WARNING)
+    descend([math.nan, 1] * 4, [scaler(init_scale=2)])
+    assert ["below 1" in text for text in messages(caplog, logging.WARNING)] == [True]
+
+
+def test_auto_is_float16_on_a_gpu_without_bfloat16(monkeypatch):
+    monkeypatch.setattr(torch.backends.mps, "is_macos_or_newer", lambda *version: False)
+    assert _dtype.choose("auto", torch.device("mps")) == torch.float16
+    with pytest.raises(EngineError, match="no bfloat16"):
+        _dtype.choose("bfloat16", torch.device("mps"))
+
+
+@pytest.mark.parametrize(
+    ("option", "value", "hint"),
+    [
+        ("dtype", "bflaot16", "did you mean 'bfloat16'"),
+        ("dtype", torch.int8, "one of"),
+        ("scaler", "yes", "auto"),
+        ("init_scale", 0, "above"),
+        ("init_scale", 1e39, "below"),
+        ("init_scale", math.nan, "nan"),
+        ("init_scale", "big", "number"),
+        ("growth_factor", 1, "above 1"),
+        ("backoff_factor", 1, "below 1"),
+        ("growth_interval", 0, "above 0"),
+        ("growth_interval", 2.5, "whole"),
+    ],
+)
+def test_a_bad_option_is_named(option, value, hint):
+    with pytest.raises((TypeError, ValueError), match=f"{option}.*{hint}"):
+        Amp(**{option: value})
