@@ -287,14 +287,14 @@ def test_hugging_face_datasets():
         assert [batch["text"] for batch in found] == [["a", ""], ["c"]]
 
 
-GOOD = {"x": np.zeros((3, 2), np.float32), "n": 1, "seq_tag": "a"}
+GOOD = {"x": np.zeros((3, 2), np.float32), "n": 1, "note": None, "seq_tag": "a"}
 
 
 @pytest.mark.parametrize("way", ["measured", "supplied", "stream"])
 @pytest.mark.parametrize(
     ("bad", "message"),
     [
-        ({"n": 1, "seq_tag": "a"}, "missing the key 'x'"),
+        ({"n": 1, "note": None, "seq_tag": "a"}, "missing the key 'x'"),
         (GOOD | {"extra": 1}, "has the key 'extra'"),
         (GOOD | {"x": np.zeros(3, np.float32)}, "'x' holds dtype float32, rank 1"),
         (GOOD | {"x": np.zeros((3, 2))}, "'x' holds dtype float64"),
@@ -303,6 +303,7 @@ GOOD = {"x": np.zeros((3, 2), np.float32), "n": 1, "seq_tag": "a"}
         (GOOD | {"x": [[1.0], [1.0, 2.0]]}, "'x' holds a list"),
         (GOOD | {"n": [1]}, "'n' holds dtype int64, rank 1"),
         (GOOD | {"n": []}, "'n' holds dtype int64, rank 1"),
+        (GOOD | {"note": np.ones(2)}, "'note' holds an array"),
         ((1, 2), "is a tuple"),
     ],
 )

@@ -10,8 +10,9 @@ import pytest
 import torch
 from torch import distributed
 
-from hookloop import EngineError
+from hookloop import Engine, EngineError, Recipe
 from hookloop.data import Batches
+from kit import Interrupt, Slope, assert_same_weights
 
 
 class Noisy(torch.utils.data.Dataset):
@@ -166,6 +167,35 @@ def test_a_resume_reads_nothing_that_it_skips(workers):
     again = Batches(Guarded(8, stretch=6), lengths=[1] * 8, max_seqs=2, workers=workers)
     again.load_state_dict(first.state_dict())
     assert [batch["x"].tolist() for batch in again] == [[[6], [7]]]
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_training_that_is_stopped_again_and_again_ends_with_the_same_weights(kind, tmp_path, caplog):
+    def step(model, batch):
+        return (model(batch["x"].sum()) - batch["numpy"].sum()) ** 2
+
+    def train(**options):
+        data = KINDS[kind]()  # evaluated on as well, in the middle of its own pass
+        recipe = Recipe(
+            model=Slope(), step=step, train_data=data, eval_data=data, eval_every=2, accumulate=2, epochs=2
+        )
+        return recipe.model, Engine(recipe, device="cpu", **options).train()
+
+    expected, history = train()
+    for _ in range(10):
+        model, so_far = train(run_dir=tmp_path, plugins=[Interrupt(after=3)])
+        if len(so_far) == 2:
+            break
+    assert so_far == history
+    assert_same_weights(model, expected)
+    assert "not exact" not in caplog.text
+
+
+def test_a_look_at_an_iterator_is_part_of_its_position():
+    first, again = (Batches(({"n": n} for n in range(4)), max_seqs=1) for _ in range(2))
+    next(iter(first)), next(iter(first))
+    again.load_state_dict(first.state_dict())
+    assert [batch["n"].item() for batch in again] == [2, 3]
 
 
 def test_a_smaller_budget_goes_on_from_the_same_sequence_and_says_so(caplog):

@@ -192,7 +192,8 @@ class Batches:
         # An iterator cannot start again, so what was read ahead from it must not be thrown away.
         if self._stream is None or not isinstance(self.dataset, Iterator):
             self._stream = Stream(self._reader(), self._rules, self._length_key)
-        stream, rank, skip = self._stream, _ranks()[0], position.batches
+        stream, rank = self._stream, _ranks()[0]
+        skip = position.batches = max(position.batches, stream.accounts.batches)
         for group in stream:
             read = stream.accounts.batches
             if read == position.mark and stream.checksum != position.checksum:

@@ -15,6 +15,7 @@ Batch = dict[str, Any]
 
 # numpy has no bfloat16, so its bits travel under a type of their own.
 _BFLOAT16 = np.dtype([("bfloat16", np.int16)])
+_ARRAYS = (np.ndarray, torch.Tensor)
 
 
 class Form(NamedTuple):
@@ -86,6 +87,8 @@ class Layout:
                         f"{_name(given, index)}: key {key!r} holds {found}, "
                         f"but in item {example} it holds {_describe(dtype, rank, frame)}"
                     )
+            elif key != "seq_tag" and isinstance(value, _ARRAYS) and _as_array(value) is not None:
+                raise EngineError(f"{_name(given, index)}: key {key!r} holds an array, but not so in item 0")
             item[key] = value
         for key in self.stated_lengths:
             if not np.array_equal(stated := given[f"{key}_len"], len(item[key])):
