@@ -50,7 +50,7 @@ class Precision(TorchFunctionMode):
         if func in _BACKWARD:
             return self._stay_on(func, types, args, kwargs)
         try:
-            if (rule := RULES.get(func)) is None:
+            if (rule := RULES.get(func.__name__)) is None:
                 return func(*args, **kwargs)
             return rule(torch.float32 if self.kept_depth else self.dtype, func, args, kwargs)
         except RuntimeError as error:

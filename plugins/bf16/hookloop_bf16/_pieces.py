@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -36,9 +36,23 @@ class Piece:
     """The parameter's optimizer state as the update found it."""
     gathered: bool = False
     """The index lists the rows of a sparse gradient, so that it gives copies and not views."""
+    _copies: list[tuple[Tensor, Tensor]] = field(default_factory=list)
 
     def of(self, tensor: Tensor) -> Tensor:
-        return tensor[self.index] if self.index else tensor
+        """This piece of a tensor that has the parameter's shape. Writes to it count after `put_back`."""
+        part = tensor[self.index] if self.index else tensor
+        if self.gathered:
+            self._copies.append((tensor, part))
+        return part
+
+    def put_back(self) -> None:
+        for tensor, part in self._copies:
+            tensor[self.index] = part
+
+    def scalar(self, key: str) -> Any:
+        """Every piece of a parameter has to count on from the same `step`."""
+        value = self.before[key]
+        return value.clone() if self.index and isinstance(value, Tensor) else value
 
 
 def dense_pieces(parameter: Tensor, gradient: Tensor, state: dict[str, Any], limit: int) -> Iterator[Piece]:

@@ -47,7 +47,7 @@ class Residuals:
     def load_state_dict(self, state: Mapping[int, Tensor]) -> None:
         self._residuals.clear()
         for number, parameter in enumerate(parameters(self._optimizers)):
-            if number in state and parameter.dtype in NARROW:
+            if number in state and state[number].shape == parameter.shape and parameter.dtype in NARROW:
                 self[parameter].copy_(state[number])
 
 

@@ -4,35 +4,41 @@ A bfloat16 is the upper half of a float32, so most of this is integer arithmetic
 Functions work on many tensors at once, through a `Span` that holds them side by side.
 """
 
+import itertools
 import math
 from collections.abc import Sequence
+from functools import cached_property
 
 import torch
 from torch import Tensor
 
+Shapes = tuple[torch.Size, ...]
+
 NARROW = (torch.bfloat16, torch.float16)
 
-_HALF = 1 << 15
 _PERIOD = 4096
+# torch would turn a Python number into a tensor at every call.
+_SIXTEEN, _HALF = (torch.tensor(number, dtype=torch.int32, device="cpu") for number in (16, 1 << 15))
 
 
 class Span:
     """Float32 tensors of the given shapes in one block of memory, also seen as their bit patterns."""
 
     def __init__(self, memory: Tensor, shapes: Sequence[torch.Size]) -> None:
-        self._shapes = shapes
+        self._memory, self._shapes = memory, shapes
         self._sizes = [shape.numel() for shape in shapes]
-        self.memory = memory
         self.flat = memory[: sum(self._sizes)]
         self.flat_bits = self.flat.view(torch.int32)
         self.values = self._cut(self.flat)
-        self._bits: list[Tensor] | None = None
 
-    @property
+    @cached_property
     def bits(self) -> list[Tensor]:
-        if self._bits is None:
-            self._bits = self._cut(self.flat_bits)
-        return self._bits
+        return self._cut(self.flat_bits)
+
+    @cached_property
+    def periods(self) -> Tensor:
+        """The bits in rows as long as the noise, so that adding it is one broadcast."""
+        return self._memory.view(torch.int32).view(-1, _PERIOD)[: math.ceil(self.flat.numel() / _PERIOD)]
 
     def _cut(self, flat: Tensor) -> list[Tensor]:
         parts = flat.split_with_sizes(self._sizes)
@@ -40,34 +46,50 @@ class Span:
 
 
 def allocate(size: int, device: torch.device) -> Tensor:
-    """Memory for a span: whole periods of the noise, so that adding it is one broadcast."""
+    """Memory for a span."""
     return torch.empty(math.ceil(size / _PERIOD) * _PERIOD, dtype=torch.float32, device=device)
+
+
+class Scratch:
+    """Memory that the buckets of one update share. Buckets of the same shapes share its views too."""
+
+    def __init__(self, size: int, device: torch.device) -> None:
+        self._size, self._device = size, device
+        self._memory: dict[str, Tensor] = {}
+        self._spans: dict[tuple[str, Shapes], Span] = {}
+
+    def span(self, name: str, shapes: Shapes) -> Span:
+        if (span := self._spans.get((name, shapes))) is not None:
+            return span
+        if (size := sum(shape.numel() for shape in shapes)) > self._size:  # a tensor that may not be cut
+            self._size, self._memory, self._spans = size, {}, {}
+        if name not in self._memory:
+            self._memory[name] = allocate(self._size, self._device)
+        span = self._spans[name, shapes] = Span(self._memory[name], shapes)
+        return span
 
 
 class Dither:
     """Stochastic rounding to bfloat16.
 
     A random number for each element would cost more than the whole update. Rounding is unbiased
-    as long as each element's is uniform and new at each update, so neighbours far apart may share one.
+    as long as each element's is uniform and new at each update, so elements far apart may share one.
     """
 
     def __init__(self, generator: torch.Generator) -> None:
-        noise = torch.randint(
-            1 << 16, [_PERIOD], generator=generator, dtype=torch.int32, device=generator.device
-        )
-        self._noise = noise.repeat(2)
-        self._offset = 0
+        noise = torch.empty(_PERIOD + 6, dtype=torch.int32, device=generator.device)
+        noise.random_(1 << 16, generator=generator)
+        # Taken in turns, so that an element's two moments are not rounded the same way.
+        self._noises = itertools.cycle(noise.unfold(0, _PERIOD, 1).unbind())
 
     def round(self, span: Span, targets: list[Tensor]) -> None:
         """Round the span into the targets. Its contents are lost."""
-        self._offset = (self._offset + 1361) % _PERIOD
-        periods = span.memory.view(torch.int32).view(-1, _PERIOD)[: math.ceil(len(span.flat) / _PERIOD)]
-        periods.add_(self._noise[self._offset : self._offset + _PERIOD])
+        span.periods.add_(next(self._noises))
         _truncate(span, targets)
 
 
 def _truncate(span: Span, targets: list[Tensor]) -> None:
-    span.flat_bits.bitwise_right_shift_(16)
+    span.flat_bits.bitwise_right_shift_(_SIXTEEN)
     torch._foreach_copy_([target.view(torch.int16) for target in targets], span.bits)
 
 
@@ -79,7 +101,9 @@ def residual_dtype(weight: Tensor) -> torch.dtype:
 def remainder(exact: Tensor, weight: Tensor) -> Tensor:
     """The residual of a weight that is `exact` rounded to nearest."""
     if weight.dtype is torch.bfloat16:
-        return (exact.float().view(torch.int32) - weight.float().view(torch.int32)).clamp_(-_HALF, _HALF - 1)
+        return (exact.float().view(torch.int32) - weight.float().view(torch.int32)).clamp_(
+            -(2**15), 2**15 - 1
+        )
     return (exact.float() - weight).nan_to_num_(0, 0, 0)
 
 

@@ -18,17 +18,13 @@ Function = Callable[..., Any]
 Keywords = dict[str, Any]
 Rule = Callable[[torch.dtype, Function, Any, Keywords], Any]
 
-RULES: dict[Function, Rule] = {}
+RULES: dict[str, Rule] = {}
+"""By the function's name, which `torch.sum` and `Tensor.sum` share."""
 
 
-def _rule(names: str, *homes: object) -> Callable[[Rule], Rule]:
-    """Use the rule for every spelling of these operations that this version of torch has."""
-
+def _rule(names: str) -> Callable[[Rule], Rule]:
     def register(rule: Rule) -> Rule:
-        for home in homes or (torch, Tensor, functional, torch.linalg, torch.special, torch.fft):
-            for name in names.split():
-                if callable(function := getattr(home, name, None)):
-                    RULES[function] = rule
+        RULES.update(dict.fromkeys(names.split(), rule))
         return rule
 
     return register
@@ -71,15 +67,11 @@ def _is_mixed(operands: list[Tensor]) -> bool:
     return any(operand.dtype != operands[0].dtype for operand in operands)
 
 
-def _first(args: Any, kwargs: Keywords) -> Any:
-    return args[0] if args else kwargs.get("input")
-
-
 @_rule(
-    """linear bilinear matmul __matmul__ __rmatmul__ mm bmm mv dot vdot inner vecdot addmm addbmm baddbmm
-    addmv addr einsum tensordot multi_dot conv1d conv2d conv3d conv_transpose1d conv_transpose2d
-    conv_transpose3d conv_tbc convolution prelu scaled_dot_product_attention multi_head_attention_forward
-    lstm_cell gru_cell rnn_tanh_cell rnn_relu_cell"""
+    """linear bilinear matmul __matmul__ __rmatmul__ mm bmm mv dot vdot inner addmm addbmm baddbmm addmv addr
+    einsum tensordot linalg_matmul linalg_vecdot linalg_multi_dot conv1d conv2d conv3d conv_transpose1d
+    conv_transpose2d conv_transpose3d conv_tbc convolution prelu scaled_dot_product_attention
+    multi_head_attention_forward lstm_cell gru_cell rnn_tanh_cell rnn_relu_cell"""
 )
 def _product(dtype: torch.dtype, func: Function, args: Any, kwargs: Keywords) -> Any:
     """Mixed operands go down, so that one float32 buffer does not widen the rest of the model."""
@@ -89,14 +81,15 @@ def _product(dtype: torch.dtype, func: Function, args: Any, kwargs: Keywords) ->
 
 
 @_rule(" ".join(name for name in dir(functional) if name.endswith("_loss")))
+@_rule(" ".join(f"fft_{name}" for name in dir(torch.fft) if name.rstrip("2n").endswith("fft")))
 @_rule(
     """cross_entropy binary_cross_entropy binary_cross_entropy_with_logits kl_div log_softmax logsumexp
-    gumbel_softmax sum nansum cumsum prod cumprod logcumsumexp stft istft fft ifft fft2 ifft2 fftn ifftn
-    rfft irfft rfft2 irfft2 rfftn irfftn hfft ihfft complex polar view_as_complex cdist pdist grid_sample
-    affine_grid avg_pool3d quantile nanquantile histc svd svdvals svd_lowrank pca_lowrank qr eig eigh
-    eigvals eigvalsh cholesky cholesky_ex cholesky_solve cholesky_inverse inv inv_ex inverse pinv pinverse
-    det logdet slogdet solve solve_triangular lstsq lu_factor matrix_exp matrix_rank rand_like numpy
-    __array__"""
+    gumbel_softmax sum nansum cumsum prod cumprod logcumsumexp rand_like numpy __array__
+    stft istft complex polar view_as_complex cdist pdist grid_sample affine_grid avg_pool3d quantile histc
+    svd svd_lowrank pca_lowrank qr cholesky cholesky_solve inverse pinverse det logdet slogdet matrix_exp
+    linalg_svd linalg_svdvals linalg_qr linalg_eig linalg_eigh linalg_eigvals linalg_eigvalsh linalg_inv
+    linalg_pinv linalg_cholesky linalg_cholesky_ex linalg_det linalg_slogdet linalg_solve linalg_lstsq
+    linalg_solve_triangular linalg_matrix_exp"""
 )
 def _precise(dtype: torch.dtype, func: Function, args: Any, kwargs: Keywords) -> Any:
     """Losses and sums, whose digits matter, and what has no narrow kernel."""
@@ -124,9 +117,11 @@ def _norm(dtype: torch.dtype, func: Function, args: Any, kwargs: Keywords) -> An
     return func(*args, **kwargs)
 
 
-@_rule("batch_norm instance_norm", functional)
+@_rule("batch_norm instance_norm")
 def _running_norm(dtype: torch.dtype, func: Function, args: Any, kwargs: Keywords) -> Any:
     """The running statistics are updated in place, so the weights are copied to their dtype."""
+    if func not in (functional.batch_norm, functional.instance_norm):  # `torch.batch_norm` has another order
+        return func(*args, **kwargs)
     features, *rest = args
     statistics = rest[0] if rest else kwargs.get("running_mean")
     wanted = widest(args, kwargs) if statistics is None else statistics.dtype
@@ -136,9 +131,11 @@ def _running_norm(dtype: torch.dtype, func: Function, args: Any, kwargs: Keyword
     return func(features, *rest, **kwargs)
 
 
-@_rule("embedding", functional)
+@_rule("embedding")
 def _embedding(dtype: torch.dtype, func: Function, args: Any, kwargs: Keywords) -> Any:
     """On the CPU, a narrow row's gradient stops growing once its token has come 256 times."""
+    if func is not functional.embedding:
+        return func(*args, **kwargs)
     ids, table, *rest = args
     stalls = table.dtype in NARROW and table.is_cpu and table.requires_grad and torch.is_grad_enabled()
     if not stalls or torch.compiler.is_compiling() or ids.is_nested or _is_transformed(ids):
@@ -153,7 +150,7 @@ def _is_transformed(tensor: Tensor) -> bool:
     return torch._C._functorch.is_functorch_wrapped_tensor(tensor)
 
 
-@_rule("arange", torch)
+@_rule("arange")
 def _arange(dtype: torch.dtype, func: Function, args: Any, kwargs: Keywords) -> Any:
     positions = func(*args, **kwargs)
     if positions.dtype in NARROW and "out" not in kwargs:
@@ -162,9 +159,9 @@ def _arange(dtype: torch.dtype, func: Function, args: Any, kwargs: Keywords) -> 
 
 
 @_rule(
-    "linspace logspace rand hann_window hamming_window blackman_window bartlett_window kaiser_window", torch
+    """linspace logspace fft_fftfreq fft_rfftfreq rand hann_window hamming_window blackman_window
+    bartlett_window kaiser_window"""
 )
-@_rule("fftfreq rfftfreq", torch.fft)
 def _grid(dtype: torch.dtype, func: Function, args: Any, kwargs: Keywords) -> Any:
     """bfloat16 cannot count past 256, and one uniform draw in 256 would be exactly 0."""
     if (kwargs.get("dtype") or torch.get_default_dtype()) in NARROW and "out" not in kwargs:
@@ -175,7 +172,7 @@ def _grid(dtype: torch.dtype, func: Function, args: Any, kwargs: Keywords) -> An
 @_rule(
     """add sub subtract rsub mul multiply div divide true_divide floor_divide remainder pow reciprocal sqrt
     rsqrt exp exp2 log log2 log10 log1p sin cos __add__ __radd__ __sub__ __rsub__ __mul__ __rmul__
-    __truediv__ __rtruediv__ __floordiv__ __mod__ __pow__ __rpow__"""
+    __truediv__ __rtruediv__ __rdiv__ __floordiv__ __mod__ __pow__ __rpow__"""
 )
 def _arithmetic(dtype: torch.dtype, func: Function, args: Any, kwargs: Keywords) -> Any:
     """Positions and lengths that turn into floats, as in `lengths / 4`, would get the default dtype."""
@@ -188,7 +185,7 @@ def _arithmetic(dtype: torch.dtype, func: Function, args: Any, kwargs: Keywords)
     return result
 
 
-@_rule("to type type_as", Tensor)
+@_rule("to type type_as")
 def _convert(dtype: torch.dtype, func: Function, args: Any, kwargs: Keywords) -> Any:
     """`positions.to(x.dtype)` meant float32 to whoever wrote it."""
     result = func(*args, **kwargs)
@@ -197,10 +194,11 @@ def _convert(dtype: torch.dtype, func: Function, args: Any, kwargs: Keywords) ->
     return result
 
 
-@_rule("masked_fill masked_fill_ fill_ full_like new_full")
+@_rule("masked_fill masked_fill_ fill_ full full_like new_full where")
 def _fill(dtype: torch.dtype, func: Function, args: Any, kwargs: Keywords) -> Any:
     """A mask's -1e9 does not fit in float16, nor float32's lowest number in bfloat16."""
-    if (target := kwargs.get("dtype") or _first(args, kwargs).dtype) in NARROW:
+    given = [x.dtype for x in (*args, *kwargs.values()) if isinstance(x, Tensor) and x.dtype != torch.bool]
+    if (target := kwargs.get("dtype") or (given[0] if given else torch.get_default_dtype())) in NARROW:
         limit = torch.finfo(target).max
         args = [_within(limit, value) for value in args]
         kwargs = {key: _within(limit, value) for key, value in kwargs.items()}
@@ -208,7 +206,7 @@ def _fill(dtype: torch.dtype, func: Function, args: Any, kwargs: Keywords) -> An
 
 
 def _within(limit: float, value: Any) -> Any:
-    if isinstance(value, (int, float)) and limit < abs(value) < math.inf:
+    if isinstance(value, float) and limit < abs(value) < math.inf:
         return limit if value > 0 else -limit
     return value
 
@@ -220,6 +218,6 @@ def _within(limit: float, value: Any) -> Any:
 )
 def _write(dtype: torch.dtype, func: Function, args: Any, kwargs: Keywords) -> Any:
     """What is written into a tensor takes that tensor's dtype."""
-    if not (target := _first(args, kwargs)).is_floating_point():
+    if not (target := args[0] if args else kwargs["input"]).is_floating_point():
         return func(*args, **kwargs)
     return _fill(dtype, func, *cast(target.dtype, args, kwargs))

@@ -15,7 +15,7 @@ from torch.optim import Optimizer
 from ._optimizers import Reach, bare_step, is_per_element, parameters, reach
 from ._pieces import Piece, as_sparse, dense_pieces, sparse_pieces
 from ._residuals import Residuals
-from ._rounding import NARROW, Dither, Span, allocate, join, split
+from ._rounding import NARROW, Dither, Scratch, Shapes, Span, allocate, join, split
 
 # Elements in a bucket. A CPU wants it in its cache; other devices want few launches.
 _LEAST, _MOST_ON_CPU, _MOST = 1 << 14, 1 << 18, 1 << 23
@@ -58,8 +58,7 @@ class _Buckets:
         total = sum([parameter.numel() for parameter in gradients])
         self._limit = max(_LEAST, min(total // 8, _MOST_ON_CPU if self._device.type == "cpu" else _MOST))
         self._cuts = reach(optimizer) is Reach.ELEMENT
-        self._memory: dict[str, Tensor] = {}
-        self._spans: dict[str, tuple[list[torch.Size], Span]] = {}
+        self._scratch = Scratch(self._limit, self._device)
         self._step = bare_step(type(optimizer))
         self._twin = object.__new__(type(optimizer))
         vars(self._twin).update(vars(optimizer))
@@ -79,80 +78,82 @@ class _Buckets:
                 self._update(group, bucket)
 
     def _pieces(self, group: dict[str, Any]) -> Iterator[Piece]:
-        for parameter in group["params"]:
+        # By size, so that the small ones share a bucket and equal ones follow each other.
+        for parameter in sorted(group["params"], key=Tensor.numel):
             if (gradient := self._gradients.get(parameter)) is None:
                 continue
             if gradient.is_sparse and (group.get("momentum") or not self._cuts):
                 gradient = gradient.to_dense()  # rows without a gradient move too
             pieces = sparse_pieces if gradient.is_sparse else dense_pieces
-            state = dict(self._optimizer.state.get(parameter, {}))
-            yield from pieces(parameter, gradient, state, self._limit if self._cuts else parameter.numel())
+            state = self._optimizer.state.get(parameter, {})
+            for key, value in state.items():  # somebody may have put it there since `setup`
+                if is_per_element(key, value, parameter) and value.dtype is not torch.bfloat16:
+                    state[key] = value.bfloat16()
+            yield from pieces(
+                parameter, gradient, dict(state), self._limit if self._cuts else parameter.numel()
+            )
 
     def _update(self, group: dict[str, Any], bucket: list[Piece]) -> None:
-        shapes = [piece.gradient.shape for piece in bucket]
+        shapes = tuple([piece.gradient.shape for piece in bucket])
         weights = [piece.of(piece.parameter) for piece in bucket]
         residuals = [piece.of(self._residuals[piece.parameter]) for piece in bucket]
-        exact, gradients = self._span("(weight)", shapes), self._span("(gradient)", shapes)
+        exact, gradients = self._scratch.span("(weight)", shapes), self._scratch.span("(gradient)", shapes)
         join(weights, residuals, exact, spare=gradients)
         torch._foreach_copy_(gradients.values, [piece.gradient for piece in bucket])
         for stand_in, gradient in zip(exact.values, gradients.values, strict=True):
             stand_in.grad = as_sparse(gradient) if bucket[0].gathered else gradient
-        states = self._lift_state(bucket, shapes)
+        states, lifted = self._lift_state(bucket, shapes)
 
         self._twin.param_groups = [{**group, **self._fusing(group, bucket), "params": exact.values}]
         self._twin.state = defaultdict(dict, zip(exact.values, states, strict=True))
         self._step(self._twin)
 
         split(exact, gradients, weights, residuals, self._dither)
-        _scatter(bucket, [piece.parameter for piece in bucket], weights)
-        _scatter(bucket, [self._residuals[piece.parameter] for piece in bucket], residuals)
-        self._store_state(bucket, states, exact.values)
+        self._store_state(bucket, shapes, states, lifted)
+        for piece in bucket:
+            piece.put_back()
 
-    def _lift_state(self, bucket: list[Piece], shapes: list[torch.Size]) -> list[dict[str, Any]]:
+    def _lift_state(
+        self, bucket: list[Piece], shapes: Shapes
+    ) -> tuple[list[dict[str, Any]], dict[str, list[Tensor]]]:
+        """The stand-ins' state, and by key the narrow parts that it came from."""
         states: list[dict[str, Any]] = [{} for _ in bucket]
+        lifted = {}
         for key, example in bucket[0].before.items():
-            values = [piece.before[key] for piece in bucket]
             if is_per_element(key, example, bucket[0].parameter):
-                lifted = self._span(key, shapes).values
-                torch._foreach_copy_(
-                    lifted, [piece.of(value) for piece, value in zip(bucket, values, strict=True)]
-                )
-            else:  # every piece of a parameter counts on from the same `step`
-                pairs = zip(bucket, values, strict=True)
-                lifted = [x.clone() if piece.index and isinstance(x, Tensor) else x for piece, x in pairs]
-            for state, value in zip(states, lifted, strict=True):
+                lifted[key] = [piece.of(piece.before[key]) for piece in bucket]
+                values = self._scratch.span(key, shapes).values
+                torch._foreach_copy_(values, lifted[key])
+            else:
+                values = [piece.scalar(key) for piece in bucket]
+            for state, value in zip(states, values, strict=True):
                 state[key] = value
-        return states
+        return states, lifted
 
     def _store_state(
-        self, bucket: list[Piece], states: list[dict[str, Any]], stand_ins: list[Tensor]
+        self,
+        bucket: list[Piece],
+        shapes: Shapes,
+        states: list[dict[str, Any]],
+        lifted: dict[str, list[Tensor]],
     ) -> None:
-        if not states[0]:
-            return
-        homes = [self._optimizer.state[piece.parameter] for piece in bucket]
         for key, example in states[0].items():
-            if not is_per_element(key, example, stand_ins[0]):
-                for home, state in zip(homes, states, strict=True):
-                    home[key] = state[key]
+            if key not in lifted and not is_per_element(key, example, bucket[0].gradient):
+                for piece, state in zip(bucket, states, strict=True):
+                    self._optimizer.state[piece.parameter][key] = state[key]
                 continue
-            span = self._span(key, [stand_in.shape for stand_in in stand_ins])
+            span = self._scratch.span(key, shapes)
             if example is not span.values[0]:  # the optimizer has just made it
                 torch._foreach_copy_(span.values, [state[key] for state in states])
-            for piece, home in zip(bucket, homes, strict=True):
-                if home.get(key) is None or home[key].dtype is not torch.bfloat16:
-                    home[key] = _narrow_state(home.get(key), piece.parameter)
-            parts = [piece.of(home[key]) for piece, home in zip(bucket, homes, strict=True)]
+            parts = lifted.get(key) or [piece.of(self._new_state(piece.parameter, key)) for piece in bucket]
             self._dither.round(span, parts)
-            _scatter(bucket, [home[key] for home in homes], parts)
 
-    def _span(self, key: str, shapes: list[torch.Size]) -> Span:
-        """Scratch memory that all buckets share. The pieces of a big tensor share its views too."""
-        if key not in self._spans or self._spans[key][0] != shapes:
-            size = sum([shape.numel() for shape in shapes])
-            if key not in self._memory or len(self._memory[key]) < size:
-                self._memory[key] = allocate(max(size, self._limit), self._device)
-            self._spans[key] = shapes, Span(self._memory[key], shapes)
-        return self._spans[key][1]
+    def _new_state(self, parameter: Tensor, key: str) -> Tensor:
+        """bfloat16 also beside float16 weights, whose range is too small for a second moment."""
+        state: dict[str, Tensor] = self._optimizer.state[parameter]
+        if state.get(key) is None:
+            state[key] = torch.zeros_like(parameter, dtype=torch.bfloat16)
+        return state[key]
 
     def _fusing(self, group: dict[str, Any], bucket: list[Piece]) -> dict[str, bool]:
         """Where the user left it open, take the CPU's fused Adam: its state is the same, in one pass."""
@@ -165,17 +166,6 @@ def _alike(one: Piece, other: Piece) -> bool:
     """Pieces of one bucket have the same dtype and the same kinds of state."""
     same_form = one.parameter.dtype == other.parameter.dtype and one.gathered == other.gathered
     return same_form and one.before.keys() == other.before.keys()
-
-
-def _narrow_state(wide: Tensor | None, parameter: Tensor) -> Tensor:
-    """bfloat16 also beside float16 weights, whose range is too small for a second moment."""
-    return torch.zeros_like(parameter, dtype=torch.bfloat16) if wide is None else wide.bfloat16()
-
-
-def _scatter(bucket: list[Piece], wholes: list[Tensor], parts: list[Tensor]) -> None:
-    if bucket[0].gathered:
-        for piece, whole, part in zip(bucket, wholes, parts, strict=True):
-            whole[piece.index] = part
 
 
 def _step_at_once(optimizer: Optimizer, residuals: Residuals, dither: Dither) -> None:
