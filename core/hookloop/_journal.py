@@ -58,6 +58,7 @@ class Journal:
 
     def flush(self, *, durable: bool = False) -> int:
         """Write what is pending. Returns the file's size."""
+        Metrics.fetch([event.metrics for event, _, _ in self._pending if isinstance(event.metrics, Metrics)])
         text = "".join([_line(*entry) for entry in self._pending])
         self._pending.clear()
         self._written = time.monotonic()

@@ -99,7 +99,7 @@ class Loop:
             window.grad_norm()
             window.fetch()
         team.agree(window)
-        self.schedule.log_rate(step)
+        self.schedule.before_update(step)
 
         skipped = None
         if not window.empty:

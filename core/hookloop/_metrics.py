@@ -74,12 +74,21 @@ class Metrics(Mapping[str, float]):
         self._sums, self._logs = sums, logs
         self._values: dict[str, float] | None = None
 
+    @staticmethod
+    def fetch(several: list[Metrics]) -> list[dict[str, float]]:
+        """Their values, in one read for all of them."""
+        unread = [each for each in several if each._values is None]
+        pairs = [number for each in unread for pair in each._sums.values() for number in pair]
+        numbers = read(pairs + [number for each in unread for number in each._logs.values()])
+        sums, logs = iter(numbers), map(float, numbers[len(pairs) :])
+        for each in unread:
+            means = zip(each._sums, sums, sums, strict=False)
+            each._values = {key: total / count for key, total, count in means if count}
+            each._values.update(zip(each._logs, logs, strict=False))
+        return [each._values or {} for each in several]
+
     def as_dict(self) -> dict[str, float]:
-        if self._values is None:
-            logged = self._sums.fetch(list(self._logs.values()))
-            self._values = {key: float(total / count) for key, (total, count) in self._sums.items() if count}
-            self._values.update(zip(self._logs, map(float, logged), strict=True))
-        return self._values
+        return self._values or self.fetch([self])[0]
 
     def __getitem__(self, key: str) -> float:
         logged = self._logs.get(key)

@@ -24,8 +24,8 @@ def seed_all(seed: int) -> None:
 def capture(device: torch.device) -> dict[str, Any]:
     """The global streams of Python, numpy, torch and the device."""
     state = {"python": _get(random), "numpy": _get(np.random), "cpu": torch.get_rng_state()}
-    if device.type != "cpu":
-        state[device.type] = torch.get_device_module(device).get_rng_state(device)
+    if device.type != "cpu" and hasattr(module := getattr(torch, device.type, None), "get_rng_state"):
+        state[device.type] = module.get_rng_state(device)  # type: ignore[union-attr]
     return state
 
 

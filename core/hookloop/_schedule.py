@@ -74,7 +74,6 @@ class Schedule:
     def advance(self) -> None:
         """Catch up with the run. A second call changes nothing, so a resume can make it."""
         if self._function:
-            self.require_progress()
             self._apply(self._run.epoch_continuous)
         elif self.stepped < self._run.updates:
             self.stepped = self._run.updates
@@ -83,8 +82,10 @@ class Schedule:
                     scheduler.optimizer._opt_called = True  # a plugin may have updated without `step`
                     scheduler.step()
 
-    def log_rate(self, step: Step) -> None:
-        """The first group's. Some optimizers find their own rate, and have None."""
+    def before_update(self, step: Step) -> None:
+        """Log the first group's rate. Some optimizers find their own, and have None."""
+        if not self.has_progress and self._function:  # a plugin may only provide it from `pre_step` on
+            self.require_progress()
         if (rate := self._run.optimizers[0].param_groups[0].get("lr")) is not None:
             step.log("lr", rate)
 

@@ -1,0 +1,399 @@
+"""A stopped run ends as an uninterrupted one does."""
+
+import json
+import logging
+import random
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+from torch.optim import lr_scheduler
+from torch.utils.data import DataLoader, Dataset, IterableDataset
+
+from hookloop import Checkpoints, Engine, EngineError, PiecewiseLinear, Recipe, hookimpl
+from hookloop.data import Batches
+from hookloop_amp import Amp
+from hookloop_gradclip import GradClip
+from kit import Events, Interrupt, assert_same_weights, cross_entropy, descend, descent, network, points
+
+
+class Augmented(Dataset):
+    def __len__(self):
+        return 20
+
+    def __getitem__(self, index):
+        inputs, label = points()[index]
+        return inputs + 0.1 * (torch.randn(5) + random.random() + np.random.rand()), label
+
+
+class SelfShuffling:
+    def __init__(self):
+        self.generator = np.random.default_rng(5)
+
+    def __iter__(self):
+        return (points()[part] for part in np.split(self.generator.permutation(20), 5))
+
+
+class Stream(IterableDataset):
+    def __iter__(self):
+        return iter(points(20))
+
+
+class Counting:
+    """Keeps its own position, and a count that runs on from epoch to epoch."""
+
+    def __init__(self):
+        self.place = self.served = 0
+
+    def __iter__(self):
+        while self.place < 5:
+            self.place, self.served = self.place + 1, self.served + 1
+            yield points()[self.served : self.served + 4]
+        self.place = 0
+
+    def state_dict(self):
+        return dict(vars(self))
+
+    def load_state_dict(self, state):
+        vars(self).update(state)
+
+
+def stateful(**options):
+    module = pytest.importorskip("torchdata.stateful_dataloader")
+    return module.StatefulDataLoader(points(20), 4, shuffle=True, **options)
+
+
+DATA = {
+    "shuffled": lambda: DataLoader(points(20), 4, shuffle=True),
+    "own generator": lambda: DataLoader(
+        points(20), 4, shuffle=True, generator=torch.Generator().manual_seed(2)
+    ),
+    "augmented": lambda: DataLoader(Augmented(), 4, shuffle=True),
+    "self-shuffling": SelfShuffling,
+    "stream": lambda: DataLoader(Stream(), 4),
+    "counting": Counting,
+    "stateful": stateful,
+    "batches": lambda: Batches([{"x": x, "y": y} for x, y in points(20)], max_seqs=4, order="random"),
+}
+WORKERS = {
+    "workers": lambda: DataLoader(Augmented(), 4, shuffle=True, num_workers=2),
+    "persistent": lambda: DataLoader(points(20), 4, shuffle=True, num_workers=1, persistent_workers=True),
+    "stateful workers": lambda: stateful(num_workers=1),
+}
+
+
+def noisy(model, batch):
+    batch = (batch["x"], batch["y"]) if isinstance(batch, dict) else batch
+    return cross_entropy(model, batch) * (1 + random.random() + np.random.randn() / 10)
+
+
+def build(run_dir=None, plugins=(), data="shuffled", checkpoints=None, seed=0, **fields):
+    """Five batches an epoch, in three windows."""
+    random.seed(0)
+    np.random.seed(0)
+    model = network(batch_norm=True)
+    defaults = {"step": noisy, "epochs": 2, "accumulate": 2, "train_data": (DATA | WORKERS)[data]()}
+    recipe = Recipe(model=model, **defaults | {"eval_data": DATA["shuffled"]()} | fields)
+    return Engine(
+        recipe,
+        plugins=plugins,
+        device="cpu",
+        run_dir=run_dir,
+        checkpoints=checkpoints or Checkpoints(),
+        seed=seed,
+    )
+
+
+def assert_ends_alike(engine, whole):
+    assert engine.train() == whole.train()
+    assert_same_weights(engine.run.model, whole.run.model)
+
+
+def finished(*args, **options):
+    engine = build(*args, **options)
+    engine.train()
+    return engine
+
+
+class StopAt:
+    """Stops at the first event of a kind and mode."""
+
+    name = "stop_at"
+
+    def __init__(self, kind, mode):
+        self.when = kind, mode
+
+    @hookimpl
+    def report(self, run, event):
+        if (event.kind, event.mode) == self.when:
+            run.request_stop()
+
+
+def stops(*windows):
+    return [
+        *map(Interrupt, windows),
+        StopAt("step", "eval"),
+        StopAt("eval", "eval"),
+        StopAt("epoch", "train"),
+    ]
+
+
+@pytest.mark.parametrize("data", DATA)
+@pytest.mark.parametrize("accumulate", [1, 2])
+def test_a_stop_anywhere_is_resumed_exactly(tmp_path, data, accumulate):
+    options = {"data": data, "accumulate": accumulate}
+    whole = finished(tmp_path / "whole", **options)
+    for number, stop in enumerate(stops(1, 3, 4, 5, 6)):
+        finished(tmp_path / str(number), [stop], **options)
+        assert_ends_alike(build(tmp_path / str(number), **options), whole)
+        assert (tmp_path / str(number) / "metrics.jsonl").read_text() == (
+            tmp_path / "whole/metrics.jsonl"
+        ).read_text()
+
+
+@pytest.mark.parametrize("data", WORKERS)
+def test_loaders_with_workers_are_resumed_exactly(tmp_path, data):
+    whole = finished(data=data)
+    for number, stop in enumerate([Interrupt(1), Interrupt(3), Interrupt(4), StopAt("epoch", "train")]):
+        finished(tmp_path / str(number), [stop], data=data)
+        assert_ends_alike(build(tmp_path / str(number), data=data), whole)
+
+
+@pytest.mark.parametrize("data", DATA)
+def test_a_stop_after_every_window_changes_nothing(tmp_path, data):
+    for _ in range(6):
+        finished(tmp_path, [Interrupt(1)], data=data)
+    assert_ends_alike(build(tmp_path, data=data), finished(data=data))
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"schedule": PiecewiseLinear({0: 0.1, 1: 9, 2: 0})},
+        {"lr_scheduler": lambda each: lr_scheduler.OneCycleLR(each, 0.1, total_steps=7)},
+        {"lr_scheduler": lambda each: lr_scheduler.LambdaLR(each, lambda step: np.cos(step / 9))},
+        {"lr_scheduler": lambda each: lr_scheduler.ReduceLROnPlateau(each, patience=0, threshold=0.9)},
+    ],
+)
+def test_rates_plugins_and_evaluations_are_resumed(tmp_path, fields):
+    def plugins():
+        return [Amp(dtype="float16", init_scale=2.0**18, growth_interval=2), GradClip(noise=0.01), "progress"]
+
+    whole = finished(None, plugins(), eval_every=2, **fields)
+    assert whole.run.skipped and whole.run.updates
+    for number, stop in enumerate(stops(2, 3, 5)):
+        finished(tmp_path / str(number), [*plugins(), stop], eval_every=2, **fields)
+        assert_ends_alike(build(tmp_path / str(number), plugins(), eval_every=2, **fields), whole)
+
+
+@pytest.mark.parametrize("data", ["shuffled", "counting", "stateful", "batches"])
+def test_the_same_engine_goes_on_and_so_does_its_state_in_another(data):
+    whole = finished(data=data)
+    for stop in Interrupt(2), Interrupt(3), Interrupt(4):
+        engine = finished(None, [stop], data=data)
+        state = engine.state_dict()
+        torch.rand(9)
+        assert_ends_alike(engine, whole)
+        other = build(data=data)
+        other.load_state_dict(state)
+        assert_ends_alike(other, whole)
+
+
+def test_state_taken_in_a_report_hook_is_complete():
+    states, fields = [], {"eval_every": 2, "lr_scheduler": lambda each: lr_scheduler.ExponentialLR(each, 0.5)}
+
+    class Snapshots:
+        name = "snapshots"
+
+        @hookimpl
+        def report(self, event):
+            if event.mode == "train" or event.kind == "eval":
+                states.append(whole.state_dict())
+
+    whole = build(None, [Snapshots()], **fields)
+    history = whole.train()
+    for state in states[:]:
+        other = build(**fields)
+        other.load_state_dict(state)
+        assert other.train() == history
+        assert_same_weights(other.run.model, whole.run.model)
+
+
+def test_a_one_shot_iterator_goes_on_in_memory_and_is_replayed_from_disk(tmp_path):
+    engine = descent([1], [Interrupt(1)], train_data=iter([1, 10, 100]))
+    engine.train()
+    engine.train()
+    descend([1], [Interrupt(1)], train_data=iter([1, 10, 100]), run_dir=tmp_path)
+    assert (
+        descend([1], train_data=iter([1, 10, 100]), run_dir=tmp_path) == [engine.run.model.weight] == [-111]
+    )
+
+
+def test_a_crash_and_a_torn_line_leave_each_step_once(tmp_path):
+    class Crash(Events):
+        @hookimpl
+        def pre_step(self):
+            assert len(self.windows) < 5
+
+    whole = finished(tmp_path / "whole")
+    with pytest.raises(AssertionError):
+        finished(tmp_path, [Crash()], checkpoints=Checkpoints(every=4))
+    with (tmp_path / "metrics.jsonl").open("a") as file:
+        file.write('{"kind": "st')
+    assert_ends_alike(build(tmp_path), whole)
+    assert (tmp_path / "metrics.jsonl").read_text() == (tmp_path / "whole/metrics.jsonl").read_text()
+
+
+def test_metrics_are_strict_json(tmp_path):
+    def step(model, batch):
+        return {"loss": model(batch), "kind": 1.0, 'é"\n': 2.0}
+
+    history = descent([1, float("nan")], step=step, eval_data=[2], run_dir=tmp_path).train()
+    lines = [json.loads(line, parse_constant=pytest.fail) for line in (tmp_path / "metrics.jsonl").open()]
+    assert lines[1] == {
+        "kind": "step",
+        "step": 2,
+        "epoch": 1,
+        "skipped": "non-finite loss",
+        "loss": None,
+        "lr": 1,
+        'é"\n': 2,
+    }
+    assert [line["kind"] for line in lines] == ["step", "step", "eval", "epoch"]
+    assert lines[-1] == {"kind": "epoch", **history[0]}
+
+
+def test_a_finished_run_does_nothing_and_says_so(tmp_path, caplog):
+    whole, events = finished(tmp_path), Events()
+    before = {path: path.read_bytes() for path in tmp_path.rglob("*.*")}
+    assert_ends_alike(build(tmp_path, [events]), whole)
+    assert not events.windows and "already finished" in caplog.text
+    assert before == {path: path.read_bytes() for path in tmp_path.rglob("*.*")}
+
+
+@pytest.mark.parametrize(
+    ("first", "then"),
+    [({"epochs": 1}, {"epochs": 3}), *(({"max_updates": n}, {"max_updates": 5}) for n in (2, 3))],
+)
+def test_raising_a_limit_goes_on_as_if_it_had_been_there(tmp_path, first, then, caplog):
+    whole = finished(tmp_path / "whole", **then)
+    finished(tmp_path, **first)
+    assert_ends_alike(build(tmp_path, **then), whole)
+    assert f"{next(iter(then))} changed from" in caplog.text
+    epochs = [json.loads(line) for line in (tmp_path / "metrics.jsonl").open() if '"kind": "epoch"' in line]
+    assert epochs == [{"kind": "epoch", **record} for record in whole.train()]
+
+
+def halving(optimizer):
+    return lr_scheduler.ExponentialLR(optimizer, 0.5)
+
+
+def rates_after(run_dir, before, after):
+    events = Events()
+    descend([1] * 4, [Interrupt(2)], run_dir=run_dir, **before)
+    descend([1] * 4, [events], run_dir=run_dir, **after)
+    return events.values("lr")
+
+
+def falling(learning_rate, updates):
+    return learning_rate / (1 + updates)
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "rates", "report"),
+    [
+        ({}, {"rate": 3}, [3, 3], "lr changed from 1.0 to 3"),
+        ({"schedule": falling}, {"schedule": falling, "rate": 12}, [4, 3], "lr changed from 1.0 to 12"),
+        ({"schedule": falling}, {}, [1, 1], "schedule was removed"),
+        ({"lr_scheduler": halving}, {}, [1, 1], "schedule was removed"),
+        (
+            {"lr_scheduler": halving},
+            {"lr_scheduler": lambda o: lr_scheduler.ExponentialLR(o, 2)},
+            [0.25, 0.5],
+            "gamma changed",
+        ),
+    ],
+)
+def test_a_changed_rate_takes_effect_and_is_reported(tmp_path, caplog, before, after, rates, report):
+    assert rates_after(tmp_path, before, after) == rates and report in caplog.text
+
+
+def test_another_optimizer_setting_takes_effect(tmp_path):
+    descend([1, 0], [Interrupt(1)], run_dir=tmp_path)
+    decaying = lambda model: torch.optim.SGD(model.parameters(), 1, weight_decay=0.25)  # noqa: E731
+    assert descend([1, 0], run_dir=tmp_path, optimizer=decaying) == [-0.75]
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "message"),
+    [
+        ({"lr_scheduler": halving}, {"lr_scheduler": halving, "rate": 2}, r"learning rate.*from 1.0 to 2"),
+        ({}, {"lr_scheduler": halving}, "lr_scheduler changed from none to ExponentialLR"),
+        ({}, {"optimizer": lambda model: torch.optim.Adam(model.parameters())}, "from SGD to Adam"),
+    ],
+)
+def test_a_change_that_cannot_take_effect_is_refused(tmp_path, before, after, message):
+    with pytest.raises(EngineError, match=message):
+        rates_after(tmp_path, before, after)
+
+
+def test_another_model_is_refused(tmp_path):
+    descend([1], run_dir=tmp_path)
+    with pytest.raises(EngineError, match=r"weight is \[1\] and the model's \[2\]"):
+        descend([(1, 1)], run_dir=tmp_path)
+
+
+def test_a_new_plugin_starts_fresh_and_a_missing_one_has_to_be_dropped(tmp_path):
+    finished(tmp_path, [Interrupt(1)])
+    finished(tmp_path, [Interrupt(1), Amp(dtype="float32", scaler=True)])
+    with pytest.raises(EngineError, match="--no-plugin amp"):
+        finished(tmp_path)
+    engine = Engine(build().run.recipe, without=["amp"], device="cpu", run_dir=tmp_path)
+    assert len(engine.train()) == 2
+
+
+def test_parameters_outside_the_model_are_saved(tmp_path):
+    def temperature(*plugins):
+        extra = nn.Parameter(torch.zeros(()))
+        optimizer = lambda model: torch.optim.SGD([model.weight, extra], 1)  # noqa: E731
+        descend([1] * 3, plugins, step=lambda m, b: m(b) + extra, optimizer=optimizer, run_dir=tmp_path)
+        return extra.item()
+
+    assert (temperature(Interrupt(2)), temperature()) == (-2, -3)
+
+
+@pytest.mark.parametrize(
+    ("data", "warning"), [([1, 2, 3], None), ([1, 5, 3], "may not be exact"), ([1], "not exact")]
+)
+def test_a_replay_that_differs_is_reported(tmp_path, caplog, data, warning):
+    descend([1, 2, 3], [Interrupt(2)], run_dir=tmp_path)
+    with caplog.at_level(logging.WARNING):
+        descend(data, run_dir=tmp_path)
+    assert warning in caplog.text if warning else not caplog.text
+
+
+def test_persistent_workers_are_reported(tmp_path, caplog):
+    finished(tmp_path, [Interrupt(4)], data="persistent")
+    finished(tmp_path, data="persistent")
+    assert "workers cannot be restored" in caplog.text
+
+
+def test_evaluating_a_run_directory_uses_its_weights_and_writes_nothing(tmp_path):
+    descend([1, 1], run_dir=tmp_path)
+    assert descent([1], run_dir=tmp_path).evaluate([1]) == {"loss": -2}
+    assert (
+        descent([1], run_dir=tmp_path / "new").evaluate([1]) == {"loss": 0}
+        and not (tmp_path / "new").exists()
+    )
+
+
+@pytest.mark.cuda
+def test_dropout_on_cuda_is_resumed_exactly(tmp_path):
+    def trained(run_dir, *plugins):
+        recipe = Recipe(model=network(), step=cross_entropy, train_data=DATA["shuffled"](), epochs=2)
+        Engine(recipe, plugins=plugins, device="cuda", run_dir=run_dir).train()
+        return recipe.model
+
+    trained(tmp_path, Interrupt(7))
+    assert_same_weights(trained(tmp_path), trained(None))
