@@ -55,7 +55,7 @@ def run(
     config.run_dir = run_dir.expanduser().absolute() if run_dir else config.run_dir
     config.dry_run, config.trace = dry_run or config.dry_run, trace or config.trace
     limit = config.time_limit if time_limit is None else _config.seconds(time_limit)
-    program = _program()
+    program, runs = _program(), Path("runs").absolute()  # before `start` enters the run's working directory
     job = start(config, **flags)
     if config.dry_run:
         from ._dry_run import describe
@@ -71,7 +71,7 @@ def run(
     stop.patient = ranks is not None
     with stop.listening():
         ranks = ranks or join_ranks(job)
-        config.run_dir = config.run_dir or _new_run_dir(config, ranks)
+        config.run_dir = config.run_dir or _new_run_dir(runs, config, ranks)
         engine = _train(job, config.run_dir, stop)
         reasons = ranks.gather((stop.signal, stop.timed_out and not engine._finished))
         number = next((number for number, _ in reasons if number), None)
@@ -127,7 +127,7 @@ def _own_settings(run_dir: Path) -> Config:
     return Config()
 
 
-def _new_run_dir(config: Config, ranks: Any) -> Path:
+def _new_run_dir(runs: Path, config: Config, ranks: Any) -> Path:
     name = "demo" if config.recipe == _config.DEMO else Path(_config.split(config.recipe)[0]).name
     fresh = Path(
         "runs", f"{name.removesuffix('.py')}-{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"

@@ -1,0 +1,141 @@
+"""The arrows point one way: from plugins and examples to the core's public names, and never back."""
+
+import ast
+import functools
+import importlib
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+REPOSITORY = Path(__file__).parents[1]
+CORE = REPOSITORY / "core/hookloop"
+PLUGINS = sorted(REPOSITORY.glob("plugins/*/hookloop_*"))
+OUTSIDERS = [*PLUGINS, REPOSITORY / "examples", REPOSITORY / "benchmarks"]
+PUBLIC_MODULES = ["hookloop", "hookloop.cli", "hookloop.data", "hookloop.testing"]
+
+
+def nodes(*paths):
+    files = [file for path in paths for file in (path.rglob("*.py") if path.is_dir() else [path])]
+    assert files, f"no source in {paths}"
+    return [node for file in files for node in ast.walk(ast.parse(file.read_bytes()))]
+
+
+def dotted(node):
+    return (
+        f"{dotted(node.value)}.{node.attr}" if isinstance(node, ast.Attribute) else getattr(node, "id", "?")
+    )
+
+
+def imports(tree, package="itself"):
+    """The full name of all that is imported, in functions too. Relative imports start at `package`."""
+    for node in tree:
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            module = ".".join(filter(None, [package if node.level else "", node.module]))
+            yield from (f"{module}.{alias.name}" for alias in node.names)
+
+
+def is_private(name):
+    return name.startswith("_") and not name.endswith("__")
+
+
+def is_public(name):
+    """Whether a dotted name leads through the `__all__` of one of our packages."""
+    modules = [*PUBLIC_MODULES, *(plugin.name for plugin in PLUGINS), "hookloop_ema"]
+    module = max((each for each in modules if f"{name}.".startswith(f"{each}.")), key=len)
+    rest = name.removeprefix(module).split(".")[1:]
+    return not rest or rest[0] in importlib.import_module(module).__all__
+
+
+@functools.cache
+def private_members():
+    """Of the core's classes."""
+    names = set()
+    for node in nodes(CORE):
+        if isinstance(node, ast.Attribute) and dotted(node.value) == "self":
+            names.add(node.attr)
+        elif isinstance(node, ast.ClassDef):
+            names |= {each.name for each in node.body if isinstance(each, ast.FunctionDef)}
+            names |= {dotted(each.target) for each in node.body if isinstance(each, ast.AnnAssign)}
+    return set(filter(is_private, names))
+
+
+def trespasses(tree):
+    """The private names of ours that the code uses: imported, or reached through an object."""
+    ours = private_members()
+    attributes = [node for node in tree if isinstance(node, ast.Attribute)]
+    names = [*imports(tree), *map(dotted, attributes)]
+    found = {name for name in names if name.startswith("hookloop") and not is_public(name)}
+    found |= {dotted(node) for node in attributes if node.attr in ours and dotted(node.value) != "self"}
+    for call in (node for node in tree if isinstance(node, ast.Call)):
+        if dotted(call.func) in ("getattr", "setattr", "hasattr") and dotted(call.args[0]) != "self":
+            found |= {getattr(call.args[1], "value", None)} & ours
+    return found
+
+
+@pytest.mark.parametrize("folder", OUTSIDERS, ids=lambda folder: folder.name)
+def test_only_public_names_are_used_outside_the_core(folder):
+    assert trespasses(nodes(folder)) == set()
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        "from hookloop._run import Run",
+        "from hookloop import _loop",
+        "import hookloop.data._plan",
+        "from hookloop.cli import importlib",
+        "from hookloop_amp._plugin import Amp",
+        "def later(): hookloop._registry.load()",
+        "step._window.size",
+        "getattr(step, '_window')",
+    ],
+)
+def test_a_trespass_is_noticed(code):
+    assert trespasses(list(ast.walk(ast.parse(code))))
+
+
+@pytest.mark.parametrize("package", [CORE, *PLUGINS], ids=lambda package: package.name)
+def test_no_package_imports_a_plugin_but_itself(package):
+    found = {name.split(".")[0] for name in imports(nodes(package)) if name.startswith("hookloop_")}
+    assert found <= {package.name}
+
+
+def test_the_library_names_no_plugin():
+    """The command and its demo may: `progress` is on by default."""
+    library = [path for path in CORE.glob("*.py") if path.name != "_demo.py"]
+    names = "|".join(plugin.name.removeprefix("hookloop_") for plugin in PLUGINS)
+    texts = [str(node.value) for node in nodes(*library, CORE / "data") if isinstance(node, ast.Constant)]
+    assert [text for text in texts if re.search(f"^({names})$|hookloop[-_]({names})", text)] == []
+
+
+def reach(module):
+    """The core's modules that `module` imports, directly or through others, and the libraries that they do."""
+    reached, waiting = set(), [module]
+    while waiting:
+        for name in imports(nodes(CORE / f"{waiting.pop()}.py"), "hookloop"):
+            first = name.removeprefix("hookloop.").split(".")[0]
+            if first not in reached and (CORE / f"{first}.py").exists():
+                waiting.append(first)
+            reached.add(first)
+    return reached
+
+
+def test_the_loop_imports_neither_the_command_nor_data_nor_checkpoint_files():
+    checkpoint_files = {"_archive", "_checkpoints", "_directory", "_state", "_weights"}
+    everything = reach("__init__")
+    assert checkpoint_files <= everything
+    assert reach("_loop") & checkpoint_files == set()
+    assert everything & {"cli", "click", "data", "testing", "_demo"} == set()
+
+
+@pytest.mark.parametrize("module", ["hookloop", "hookloop.cli"])
+def test_importing_does_not_load_torch(module):
+    code = f"import sys, {module}; print(*sys.modules)"
+    loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
+    assert module in loaded.split()
+    assert {"torch", "numpy"} & set(loaded.split()) == set()

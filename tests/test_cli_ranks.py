@@ -1,0 +1,114 @@
+"""The command under torchrun, on loopback."""
+
+import json
+import os
+import re
+import shlex
+import socket
+import subprocess
+import sys
+from contextlib import ExitStack
+
+import pytest
+
+from command import engine, json_lines, launched, saved_step, weights, write_recipe
+from kit import assert_same_weights
+
+TROUBLE = """
+class Trouble:
+    name = "trouble"
+
+    @hookimpl
+    def pre_step(self, run, step):
+        if (run.rank, run.epoch, step.mode, step.index) == (1, 2, "train", 0):
+            if "RAISE" in os.environ:
+                raise ValueError("only on this rank")
+            if "SIGNAL" in os.environ and os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") == "0":
+                os.kill(os.getpid(), getattr(signal, os.environ["SIGNAL"]))
+
+
+def recipe(sharded: bool = True):
+    dev = Batches(items(7), max_seqs=2)
+    if not sharded:
+        dev = [{"x": x["x"][None], "x_len": torch.tensor([2]), "seq_tag": [x["seq_tag"]]} for x in items(7)]
+    return base(eval_data=dev, plugins=[Trouble()])
+"""
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def two_ranks(folder, *args, **env):
+    """Each rank's exit status and output. They get torchrun's variables, without the cost of starting it."""
+    env |= {"WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
+    with ExitStack() as stack:
+        ranks = [
+            stack.enter_context(
+                launched(*args, log=folder / f"{rank}.log", RANK=rank, LOCAL_RANK=rank, **env)
+            )
+            for rank in "01"
+        ]
+        for process in ranks:
+            process.join(120)
+        return [process.exitcode for process in ranks], [(folder / f"{r}.log").read_text() for r in "01"]
+
+
+@pytest.fixture(scope="module")
+def whole(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("ranks")
+    recipe = write_recipe(folder, TROUBLE)
+    statuses, logs = two_ranks(folder, "run", recipe, "--device=cpu", "--run-dir", folder / "run")
+    assert statuses == [0, 0] and "run directory" in logs[0] and logs[1] == "", logs
+    return folder / "run"
+
+
+def test_a_signal_to_one_rank_stops_all_and_one_says_how_to_go_on(whole, tmp_path):
+    command = ["run", whole.with_name("tiny.py"), "--device=cpu", "--run-dir", tmp_path / "run"]
+    statuses, logs = two_ranks(tmp_path, *command, SIGNAL="SIGUSR1")
+    assert (statuses, saved_step(tmp_path / "run"), logs[1]) == ([138, 138], 7, ""), logs
+    again = shlex.split(logs[0].splitlines()[-1])
+    assert "--nproc-per-node=2" in again
+    statuses, logs = two_ranks(tmp_path, *again[again.index("hookloop") + 1 :])
+    assert statuses == [0, 0] and logs[1] == "", logs
+    assert_same_weights(weights(tmp_path / "run"), weights(whole))
+
+
+def test_a_failing_rank_shows_its_error(whole, tmp_path):
+    command = ["run", whole.with_name("tiny.py"), "--device=cpu", "--run-dir", tmp_path / "run"]
+    statuses, logs = two_ranks(tmp_path, *command, RAISE="1")
+    assert statuses == [1, 1] and "[rank 1] ValueError: only on this rank" in logs[1], logs
+    assert "Traceback" not in logs[0]
+
+
+def test_eval_is_that_of_one_process_and_is_printed_once(whole, tmp_path):
+    statuses, logs = two_ranks(tmp_path, "eval", whole)
+    assert statuses == [0, 0] and logs[1] == "", logs
+    assert json.loads(logs[0].splitlines()[-1]) == pytest.approx(json.loads(engine("eval", whole).stdout))
+
+
+@pytest.mark.parametrize("sharded", [True, False])
+def test_forward_writes_each_sequence_once(whole, tmp_path, sharded):
+    command = ["forward", whole, f"--set=sharded={sharded}", "--out"]
+    statuses, logs = two_ranks(tmp_path, *command, tmp_path / "two.jsonl")
+    assert statuses == [0, 0], logs
+    engine(*command, tmp_path / "one.jsonl")
+    found = sorted(json_lines(tmp_path / "two.jsonl"), key=lambda result: result["seq_tag"])
+    assert found == json_lines(tmp_path / "one.jsonl") and len(found) == 7
+
+
+def test_a_restart_by_torchrun_finds_the_directory_that_the_run_made(whole, tmp_path):
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--max-restarts=1"]
+    torchrun += ["--master-addr=127.0.0.1", f"--master-port={free_port()}"]
+    command = [*torchrun, "-m", "hookloop", "run", whole.with_name("tiny.py"), "--device=cpu"]
+    env = os.environ | {"SIGNAL": "SIGKILL"}
+    with subprocess.Popen(command, cwd=tmp_path, env=env, stderr=subprocess.PIPE, text=True) as job:
+        try:
+            log = job.communicate(timeout=240)[1]
+        finally:
+            job.terminate()
+    (run_dir,) = tmp_path.glob("runs/*")
+    assert job.returncode == 0 and len(re.findall("resuming .* after step 5", log)) == 1, log
+    assert_same_weights(weights(run_dir), weights(whole))
