@@ -11,7 +11,7 @@ from .._batch import map_leaves
 from .._plugins import HOOKS
 from .._random import seed_all
 from . import _globals
-from ._probes import Adder, DrawWatcher, Saboteur, Scaler
+from ._probes import Adder, DrawWatcher, GradModeWatcher, Saboteur, Scaler
 from ._trial import (
     BATCHES,
     MOMENTS,
@@ -196,6 +196,7 @@ def cleanup(subject: Subject) -> None:
     """Change process-wide settings and the model only inside `run_ctx` or a wrapper, and put them back
     in a `finally` block. Let exceptions pass."""
     before = _globals.settings()
+    watcher = GradModeWatcher()
     armed: list[BaseException] = []
 
     def spring(*_: object) -> None:
@@ -206,12 +207,14 @@ def cleanup(subject: Subject) -> None:
         for name, value in _globals.settings().items():
             if value != before[name]:
                 raise Fault(f"after {when}, {name} is {value} and not {before[name]}")
+        if watcher.leaked:
+            raise Fault(f"after {when}, grad mode is not what it was")
 
-    subject.trial(epochs=1).outcome()
+    subject.trial(before=[watcher], epochs=1).outcome()
     require_restored("a run")
     for place, call in _PLACES.items():
         for kind in (_Planted, KeyboardInterrupt):
-            trial = subject.trial(recorder=Recorder([3]), **_wired(place, spring))
+            trial = subject.trial(before=[watcher], recorder=Recorder([3]), **_wired(place, spring))
             weights = trial.train()[WEIGHTS]
             armed[:] = [planted := kind()]
             when = f"{'an exception' if kind is _Planted else 'Ctrl-C'} in {place}"

@@ -3,8 +3,9 @@
 Hooks run in the order of the plugins' names, so a name in brackets comes first, and one in braces last.
 """
 
+import contextlib
 import math
-from collections.abc import Callable, Collection, Generator
+from collections.abc import Callable, Collection, Generator, Iterator
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -133,3 +134,27 @@ class DrawWatcher:
         result = yield
         self._look("report")
         return result
+
+
+@dataclass
+class GradModeWatcher:
+    """The engine puts grad mode back itself, so a leak shows only just outside the hook that has it."""
+
+    name = "(watcher)"
+    leaked: bool = False
+
+    @hookimpl(tryfirst=True)
+    @contextlib.contextmanager
+    def run_ctx(self) -> Iterator[None]:
+        before = torch.is_grad_enabled()
+        try:
+            yield
+        finally:
+            self.leaked |= torch.is_grad_enabled() != before
+
+    @hookimpl(wrapper=True, tryfirst=True)
+    def backward(self) -> Wrapper:
+        with self.run_ctx():
+            return (yield)
+
+    optimizer_step = backward

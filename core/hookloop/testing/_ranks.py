@@ -79,8 +79,7 @@ def _rank(rank: int, makers: list[bytes], folder: Path) -> None:
         torch.set_num_threads(1)
         os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
         os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE="2")
-        store = distributed.FileStore(str(folder / "store"), 2)
-        distributed.init_process_group("gloo", store=store, rank=rank, world_size=2)
+        distributed.init_process_group("gloo", f"file://{folder / 'store'}", rank=rank, world_size=2)
         make, *beside = map(pickle.loads, makers)
         with may_refuse():
             trial = Subject(make, beside, folder).trial(train_data=batches(BATCHES - rank, seed=2 + rank))

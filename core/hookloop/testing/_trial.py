@@ -73,7 +73,7 @@ def optimizer(model: nn.Module) -> torch.optim.Optimizer:
     return torch.optim.AdamW(model.parameters(), lr=0.03)
 
 
-def maker(plugin: Any) -> Callable[[], Any]:
+def maker(plugin: object) -> Callable[[], Any]:
     """A function that gives a fresh plugin, from any of the forms that `check_plugin` takes."""
     if isinstance(plugin, str):
         return partial(installed, plugin)

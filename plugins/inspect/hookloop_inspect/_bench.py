@@ -1,0 +1,192 @@
+"""Measuring the loss and the gradient that the engine makes of given batches, without ever updating."""
+
+import copy
+import dataclasses
+import math
+import random
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from hookloop import Engine, Event, Recipe, Run, Stage, Step, hookimpl, map_tensors
+
+from ._marks import dense, random_streams, tensors_in
+from ._trial import parameter_names
+
+PRECISION_PLUGINS = ("amp", "bf16")
+BATCH_NORM = nn.modules.batchnorm._BatchNorm
+_SAMPLE = 4096
+
+
+@dataclass
+class Measurement:
+    loss: float = math.nan
+    gradient: dict[str, Tensor] = field(default_factory=dict)
+    outputs: dict[str, Tensor] = field(default_factory=dict)
+    """A sample of each module's output, in the order in which they finished."""
+    epsilon: float = 0.0
+    """That of the coarsest dtype among the outputs."""
+    random: bool = False
+    """Whether the step drew from a global generator."""
+
+    @property
+    def finite(self) -> bool:
+        return math.isfinite(self.loss) and all(each.isfinite().all() for each in self.gradient.values())
+
+
+def dot(one: dict[str, Tensor], other: dict[str, Tensor]) -> float:
+    return sum(float((one[name].double() * other[name].double()).sum()) for name in one if name in other)
+
+
+def distance(found: dict[str, Tensor], reference: dict[str, Tensor]) -> float:
+    """The L2 norm of the difference. A missing tensor is one of zeros."""
+    zero = torch.zeros(())
+    gaps = [found.get(name, zero).double() - reference.get(name, zero).double() for name in found | reference]
+    return math.hypot(*[float(gap.norm()) for gap in gaps])
+
+
+class Bench:
+    def __init__(self, recipe: Recipe, device: str | None, seed: int) -> None:
+        self.recipe, self._device, self._seed = recipe, device, seed
+        self.precision = [each.name for each in recipe.plugins if each.name in PRECISION_PLUGINS]
+        self._buffers = {
+            name: b.clone() for name, b in recipe.model.named_buffers() if not nn.parameter.is_lazy(b)
+        }
+
+    def first_batches(self, count: int) -> list[Any]:
+        """As the engine hands them to plugins."""
+        taker = _Taker()
+        self._engine([taker], step=lambda model, batch: None, accumulate=count).train()
+        return taker.batches
+
+    def measure(
+        self, batches: Sequence[Any], *, switch_off: Callable[[nn.Module], bool], low: bool = False
+    ) -> Measurement:
+        """One window of these batches, with the modules that `switch_off` picks in eval mode."""
+        model = self.recipe.model
+        probe = _Probe(partial(_switched_off, model, switch_off))
+
+        def step(model: nn.Module, batch: Any) -> Any:
+            # Seeded for each batch, so that a part draws the same alone as in a window.
+            self._reseed()
+            before = random_streams(probe.device)
+            result = self.recipe.step(model, batch)
+            after = random_streams(probe.device)
+            probe.found.random |= any(before[name].distance(after[name]) for name in before)
+            return result
+
+        # A scaler's first tries may overflow. Each gets copies, since a step may change its batch in place.
+        tries = 20 if low else 1
+        data = (map_tensors(torch.clone, batch) for _ in range(tries) for batch in batches)
+        engine = self._engine([probe], low=low, step=step, train_data=data, accumulate=len(batches))
+        handles = [each.register_forward_hook(partial(probe.see, name)) for name, each in _hookable(model)]
+        self._reseed()  # for what plugins draw
+        try:
+            engine.train()
+        finally:
+            for handle in handles:
+                handle.remove()
+            with torch.no_grad():
+                for name, buffer in model.named_buffers():
+                    if name in self._buffers and self._buffers[name].shape == buffer.shape:
+                        buffer.copy_(self._buffers[name])
+        return probe.found
+
+    def _reseed(self) -> None:
+        random.seed(self._seed)
+        np.random.seed(self._seed % 2**32)
+        torch.manual_seed(self._seed)
+
+    def _engine(self, added: list[Any], *, low: bool = False, **changes: Any) -> Engine:
+        left_out = ("compile", *(() if low else PRECISION_PLUGINS))  # compiled code hides modules from hooks
+        plugins = [copy.copy(each) for each in self.recipe.plugins if each.name not in left_out]
+        plain = dict.fromkeys(["eval_data", "eval_every", "schedule", "lr_scheduler", "max_updates"])
+        changes |= plain | {"epochs": 1, "on_nonfinite": "ignore", "plugins": plugins}
+        recipe = dataclasses.replace(self.recipe, **changes)
+        return Engine(recipe, plugins=added, device=self._device, seed=self._seed)
+
+
+def _hookable(model: nn.Module) -> list[tuple[str, nn.Module]]:
+    modules = model.named_modules()
+    return [
+        (name or "the model", each) for name, each in modules if not isinstance(each, torch.jit.ScriptModule)
+    ]
+
+
+@contextmanager
+def _switched_off(model: nn.Module, picks: Callable[[nn.Module], bool]) -> Iterator[None]:
+    changes: list[tuple[nn.Module, str, Any]] = [
+        # cuDNN has no backward for an RNN in eval mode.
+        (each, "dropout", 0.0) if isinstance(each, nn.RNNBase) else (each, "training", False)
+        for each in model.modules()
+        if picks(each)
+    ]
+    before = [(module, name, getattr(module, name)) for module, name, _ in changes]
+    for change in changes:
+        setattr(*change)
+    try:
+        yield
+    finally:
+        for change in before:
+            setattr(*change)
+
+
+class _Taker:
+    name = "verify"
+
+    def __init__(self) -> None:
+        self.batches: list[Any] = []
+
+    @hookimpl(wrapper=True)
+    def pre_step(self, run: Run, step: Step) -> Any:
+        self.batches.append(map_tensors(torch.clone, step.batch))
+        run.request_stop()
+        return (yield)
+
+
+class _Probe:
+    name = "verify"
+
+    def __init__(self, around: Callable[[], Any]) -> None:
+        self.found, self._around = Measurement(), around
+
+    @hookimpl
+    def grad_transforms(self, run: Run) -> list[tuple[Stage, Any]]:
+        self._names, self.device = parameter_names(run), run.device
+        return [(Stage.INSPECT, self._take)]
+
+    @hookimpl
+    def run_ctx(self) -> Any:
+        return self._around()
+
+    @hookimpl(wrapper=True)
+    def backward(self) -> Any:
+        with self._around():  # activation checkpointing runs modules again here
+            return (yield)
+
+    def see(self, name: str, module: nn.Module, inputs: Any, output: Any) -> None:
+        tensor = next((each for each in tensors_in(output) if each.is_floating_point()), None)
+        if tensor is not None and name not in self.found.outputs:
+            flat = dense(tensor).flatten()
+            self.found.outputs[name] = flat[:: len(flat) // _SAMPLE + 1].float().cpu().clone()
+            self.found.epsilon = max(self.found.epsilon, torch.finfo(tensor.dtype).eps)
+
+    def _take(self, step: Step, parameters: list[nn.Parameter]) -> None:
+        gradients = {self._names[each]: dense(each.grad) for each in parameters if each.grad is not None}
+        self.found.gradient = {name: each.to("cpu", copy=True) for name, each in gradients.items()}
+        step.skip("only measured")
+
+    @hookimpl
+    def report(self, run: Run, event: Event) -> None:
+        if event.kind == "step":
+            self.found.loss = event.metrics.get("loss", math.nan)
+            if self.found.finite or not math.isfinite(
+                self.found.loss
+            ):  # no loss scale mends the forward pass
+                run.request_stop()

@@ -1,0 +1,159 @@
+"""A few updates of the user's recipe in the real engine, with a plugin that takes notes."""
+
+import dataclasses
+import logging
+import sys
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from itertools import islice
+from logging.handlers import BufferingHandler
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from hookloop import Engine, EngineError, Event, Recipe, Run, Stage, Step, hookimpl
+from hookloop.cli import Job
+
+from ._marks import mark, marks, random_streams, unsaved
+from ._record import Record, Window
+
+_SPARE_WINDOWS = 24  # for a loss scale to settle
+
+
+def build(job: Job) -> Recipe:
+    """The job's recipe, without what would draw on the terminal or write outside the run directory."""
+    recipe = job.recipe()
+    if recipe.train_data is None:
+        raise EngineError("the recipe has no train_data, so there is nothing to verify")
+    for plugin in recipe.plugins:
+        if plugin.name == "progress":
+            plugin.live = False
+    return dataclasses.replace(
+        recipe, plugins=[each for each in recipe.plugins if each.name != "tensorboard"]
+    )
+
+
+def parameter_names(run: Run) -> dict[torch.nn.Parameter, str]:
+    """Those of the model, and any others that an optimizer has."""
+    names = {parameter: name for name, parameter in run.model.named_parameters()}
+    for number, parameter in enumerate(_owned(run)):
+        names.setdefault(parameter, f"the optimizers' parameter {number}")
+    return names
+
+
+def _owned(run: Run) -> list[torch.nn.Parameter]:
+    return [
+        each for optimizer in run.optimizers for group in optimizer.param_groups for each in group["params"]
+    ]
+
+
+def train(job: Job, folder: Path, updates: int, windows: int | None = None) -> Record:
+    """Train until so many updates have been made, or for so many windows."""
+    recipe = _shortened(build(job), updates)
+    notes = _Notes(list(recipe.plugins), updates, windows or updates + _SPARE_WINDOWS)
+    logger, warnings = logging.getLogger("hookloop"), BufferingHandler(sys.maxsize)
+    warnings.setLevel(logging.WARNING)
+    logger.addHandler(warnings)
+    try:
+        Engine(recipe, plugins=[notes], device=job.device, run_dir=folder, seed=job.seed).train()
+    finally:
+        logger.removeHandler(warnings)
+    notes.record.warnings = [
+        each.getMessage() for each in warnings.buffer if each.name != "hookloop.progress"
+    ]
+    return notes.record
+
+
+def _shortened(recipe: Recipe, updates: int) -> Recipe:
+    """A trial evaluates one batch after each window, and crosses the end of an epoch if it can."""
+    changes: dict[str, Any] = {}
+    if recipe.eval_data is not None:
+        sets = recipe.eval_data if isinstance(recipe.eval_data, Mapping) else {"dev": recipe.eval_data}
+        # An iterator may have too few batches for that, and would be found exhausted.
+        heads = {
+            name: list(islice(d, 1)) if isinstance(d, Iterator) else _Head(d, 1) for name, d in sets.items()
+        }
+        changes = {"eval_data": heads, "eval_every": 1 if heads else None}
+    data: Any = recipe.train_data
+    several = recipe.epochs > 1 if recipe.epochs else recipe.max_updates is not None
+    # Data that keeps its position or its workers cannot be cut short behind the engine's back.
+    if several and not hasattr(data, "state_dict") and not getattr(data, "persistent_workers", False):
+        with suppress(Exception):  # a stream has no length, and perhaps no next epoch
+            if len(data) > (batches := max(updates // 2, 1) * recipe.accumulate):
+                changes["train_data"] = _ShortEpochs(data, batches)
+    return dataclasses.replace(recipe, **changes)
+
+
+class _Head:
+    """The first batches of each pass."""
+
+    def __init__(self, loader: Any, batches: int) -> None:
+        self.loader, self._batches = loader, batches
+
+    def __iter__(self) -> Iterator[Any]:
+        return islice(self.loader, self._batches)
+
+
+class _ShortEpochs(_Head):
+    """In all else it is the data itself, so that a schedule sees the true progress."""
+
+    def __len__(self) -> int:
+        return len(self.loader)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.loader, name)
+
+
+class _Notes:
+    name = "verify"
+
+    def __init__(self, plugins: list[Any], updates: int, windows: int) -> None:
+        self.record = Record()
+        self._plugins, self._updates, self._windows = plugins, updates, windows
+        self._window: Window | None = None
+
+    @hookimpl
+    def grad_transforms(self, run: Run) -> list[tuple[Stage, Any]]:
+        self._names = parameter_names(run)
+        owned, record = set(_owned(run)), self.record
+        for parameter, name in self._names.items():
+            trained = record.trained if parameter in owned else record.unowned
+            (trained if parameter.requires_grad else record.frozen).append(name)
+        record.start = marks(run.model.state_dict())
+        record.device, record.threads = run.device.type, torch.get_num_threads()
+        return [(Stage.INSPECT, self._note_gradients)]
+
+    @hookimpl(wrapper=True)
+    def pre_step(self, run: Run, step: Step) -> Any:
+        if step.mode != "train":
+            return (yield)
+        if self._window is None:
+            self._window = Window(run.epoch, unsaved(run, self._plugins) | random_streams(run.device))
+            self.record.windows.append(self._window)
+        parts, name = self._window.parts, f"batch {step.index + 1}"
+        parts.setdefault("batch", {}).update(marks(step.batch, name))
+        result = yield
+        parts.setdefault("input", {}).update(marks(step.batch, name))
+        return result
+
+    def _note_gradients(self, step: Step, parameters: list[torch.nn.Parameter]) -> None:
+        assert self._window
+        self._window.parts["gradient"] = {self._names.get(each, "?"): mark(each.grad) for each in parameters}
+
+    @hookimpl(trylast=True)
+    def report(self, run: Run, event: Event) -> None:
+        windows = self.record.windows
+        if event.kind == "eval":
+            scores = marks({key: value for key, value in event.metrics.items() if key.endswith("/loss")})
+            if windows:
+                windows[-1].parts["evaluation"] = scores
+            else:
+                self.record.late_evaluation = scores
+        elif (event.kind, event.mode) == ("step", "train") and self._window:
+            self._window.skipped = event.skipped
+            self._window.parts |= {key: {"": mark(event.metrics.get(key))} for key in ("lr", "loss")}
+            self._window.parts["weights"] = marks(run.model.state_dict())
+            self._window = None
+            if run.updates >= self._updates or len(windows) >= self._windows:
+                run.request_stop()

@@ -1,0 +1,41 @@
+"""Parameters that a trial run did not train."""
+
+from ._finding import Finding, Verdict, listing
+from ._record import Record
+
+
+def check(record: Record) -> Finding:
+    applied = [
+        window.parts["gradient"]
+        for window in record.windows
+        if not window.skipped and "gradient" in window.parts
+    ]
+    if not applied:
+        reason = next((window.skipped for window in record.windows if window.skipped), None)
+        why = f"each was skipped ({reason})" if reason else "the step function gave None or a count of 0"
+        return Finding(Verdict.FAULT, f"No update was made in {len(record.windows)} tries: {why}.")
+    reached = {name for gradients in applied for name in gradients}
+    moved = {name for gradients in applied for name, mark in gradients.items() if not mark.zero}
+    missing = [name for name in record.trained if name not in reached]
+    zero = [name for name in record.trained if name in reached - moved]
+    faults, notes = [], []
+    if missing:
+        faults += [
+            f"No gradient in {len(applied)} updates: {listing(missing)}.",
+            "Likely cause: the module is never called, or detach() or no_grad() cuts it off. If that is "
+            "meant, freeze it with requires_grad_(False); if only some batches use it, raise --updates.",
+        ]
+    if record.unowned:
+        faults += [
+            f"In no optimizer: {listing(record.unowned)}.",
+            "Give them to one, or freeze them with requires_grad_(False), which also spares their backward.",
+        ]
+    if zero:
+        (notes if moved else faults).append(
+            f"A gradient of exactly zero: {listing(zero)}. Look for dead units, a mask or a factor of zero."
+        )
+    if record.frozen:
+        notes.append(f"Frozen: {listing(record.frozen)}.")
+    if faults or notes:
+        return Finding(Verdict.FAULT if faults else Verdict.EXPECTED, *faults, *notes)
+    return Finding(Verdict.OK, f"All {len(record.trained)} do.")
