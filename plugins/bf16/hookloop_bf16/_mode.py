@@ -19,8 +19,6 @@ _ABOUT_DTYPES = re.compile(r"BFloat16|Half|bfloat16|float16|dtype|scalar.?type|p
 _BACKWARD = (Tensor.backward, torch.autograd.backward, torch.autograd.grad)
 _redispatch: Callable[..., Any] | None = getattr(torch.overrides, "redispatch_function", None)
 
-_active: list["Precision"] = []
-
 
 class Precision(TorchFunctionMode):
     def __init__(self, dtype: torch.dtype, sets_default: bool) -> None:
@@ -34,14 +32,12 @@ class Precision(TorchFunctionMode):
     def applied(self) -> Iterator[None]:
         before = torch.get_default_dtype()
         self.kept_depth = 0
-        _active.append(self)
         try:
             if self.sets_default:
                 torch.set_default_dtype(self.dtype)
             with self:
                 yield
         finally:
-            _active.remove(self)
             if self.sets_default:
                 torch.set_default_dtype(before)
 
@@ -70,6 +66,19 @@ class Precision(TorchFunctionMode):
             return torch.autograd.backward(*args, **kwargs)
 
 
+def _compile_only_inline(function: Function) -> None:
+    """Between graphs, `torch.compile` would compile the mode itself, anew for each operation that it sees."""
+    frames: Any = torch._C._dynamo.eval_frame
+    if hasattr(frames, "_FrameExecStrategy"):
+        skip = frames._FrameAction.SKIP
+        frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    else:  # an older torch
+        frames.skip_code(function.__code__)
+
+
+_compile_only_inline(Precision.__torch_function__)
+
+
 def _can_widen(error: RuntimeError, args: Any, kwargs: dict[str, Any]) -> bool:
     dtypes = {tensor.dtype for tensor in floats(args, kwargs)} or {torch.get_default_dtype()}
     suspect = len(dtypes) > 1 or not dtypes.isdisjoint(NARROW)
@@ -92,17 +101,18 @@ def _widened(func: Function, args: Any, kwargs: dict[str, Any]) -> Any:
 
 def enter_float32(module: nn.Module, args: Any, kwargs: Any) -> Any:
     """A forward pre-hook for a module that stays float32."""
-    if _active:
-        _nest(_active[-1], +1)
+    _nest(+1)
     return map_tensors(lambda x: x.float() if x.is_floating_point() else x, (args, kwargs))
 
 
 def leave_float32(module: nn.Module, args: Any, output: Any) -> None:
-    if _active and _active[-1].kept_depth:
-        _nest(_active[-1], -1)
+    _nest(-1)
 
 
-def _nest(precision: Precision, change: int) -> None:
-    precision.kept_depth += change
-    if precision.sets_default and not torch.compiler.is_compiling():  # it would split the graph
-        torch.set_default_dtype(torch.float32 if precision.kept_depth else precision.dtype)
+def _nest(change: int) -> None:
+    # Each thread has its own stack of modes, and autograd's threads inherit it.
+    for mode in torch.overrides._get_current_function_mode_stack():
+        if isinstance(mode, Precision):
+            mode.kept_depth = max(0, mode.kept_depth + change)
+            if mode.sets_default and not torch.compiler.is_compiling():  # it would split the graph
+                torch.set_default_dtype(torch.float32 if mode.kept_depth else mode.dtype)
