@@ -20,6 +20,9 @@ from ._errors import EngineError
 class Reduction:
     def __init__(self, model: nn.Module, parameters: list[nn.Parameter]) -> None:
         self._parameters = parameters
+        # DDP would move the window's gradients so far into buckets that `_settle_buckets` overwrites.
+        kept = [parameter.grad for parameter in parameters]
+        self.discard(set(range(len(parameters))))
         holder = _Holder(model, parameters)
         self._sparse = {table.weight for table in holder.tables}
         self._ddp = DistributedDataParallel(holder, init_sync=False, gradient_as_bucket_view=True)
@@ -32,6 +35,8 @@ class Reduction:
             for number, node in enumerate(self._nodes)
         ]
         self._settle_buckets()
+        for parameter, grad in zip(parameters, kept, strict=True):
+            parameter.grad = grad
 
     def _settle_buckets(self) -> None:
         """DDP regroups its buckets after its first backward, in the order it saw.
@@ -39,12 +44,8 @@ class Reduction:
         The grouping decides how sums of three or more round, so it must not depend on which
         window comes first: after a resume that is another one.
         """
-        kept = [parameter.grad for parameter in self._parameters]
-        self.discard(set(range(len(kept))))
         self.arm()
         self.complete()
-        for parameter, grad in zip(self._parameters, kept, strict=True):
-            parameter.grad = grad
 
     def covers(self, parameters: list[nn.Parameter]) -> bool:
         return list(map(id, parameters)) == list(map(id, self._parameters))
