@@ -72,10 +72,10 @@ class Cost:
             self._since_fit = 0.0
 
     def between(self, start: int, end: float) -> float | None:
-        """The seconds that the batches from `start` to `end` will take."""
-        if (until := self._until) is not None and start <= end < len(until):
+        """The seconds that the batches from `start` up to `end` will take."""
+        if (until := self._until) is not None and end < len(until):
             return until.item(int(end)) - until.item(start)
-        return None if self.per_batch is None else self.per_batch * max(end - start, 0)
+        return None if self.per_batch is None else self.per_batch * (end - start)
 
     def of(self, work: Array | None, batches: int | None) -> float | None:
         """The seconds that other data would take at these prices."""

@@ -48,8 +48,9 @@ class Display:
         if not self._bar and not log.isEnabledFor(logging.INFO):
             return  # asking for the metrics would read the device
         metrics = event.metrics
-        complete, remaining = metrics.get("complete", current.position.complete), metrics.get("remaining")
-        whole = forecast.remaining(current) if forecast else None
+        complete = metrics.get("complete", current.position.complete)
+        remaining = metrics.get("remaining", current.remaining())
+        whole = forecast.remaining(current, remaining) if forecast else None
         left = [
             f"{label} {_words.duration(seconds)}"
             for label, seconds in (("remaining", remaining), ("run remaining", whole))

@@ -30,7 +30,8 @@ class Forecast:
         self.trained = 0.0
         """The seconds of the epochs that have ended."""
 
-    def remaining(self, current: Pass) -> float | None:
+    def remaining(self, current: Pass, in_epoch: float | None) -> float | None:
+        """`in_epoch` is the slowest rank's estimate for this epoch."""
         run, cost, end = self._run, current.cost, current.end
         if cost.per_batch is None or (end is None and run.epochs is not None):
             return None  # the last epoch may end at any moment
@@ -44,7 +45,7 @@ class Forecast:
             if run.epochs is not None:
                 windows = min(windows, this + (run.epochs - run.epoch) * each)
             whole, part = divmod(max(windows - this, 0), each)
-            seconds = (current.remaining() or 0) + whole * (cost.between(0, end) or 0)
+            seconds = (in_epoch or 0) + whole * (cost.between(0, end) or 0)
             seconds += cost.between(0, part * size) or 0
             ends = range(this, int(windows), each)
         if trained := self.trained + current.seconds:

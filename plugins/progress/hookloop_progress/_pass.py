@@ -21,60 +21,49 @@ class Pass:
     steps: int = 0
     computing: float = 0.0
     waiting: float = 0.0
+    window: tuple[int, float, float] | None = None
+    """Of the one under way: `done` before it, when its batches arrived, and the wait for them."""
     batch: Any = None
     """The latest one, until its window is reported."""
-    _opened: tuple[int, float, float] | None = None
     _first: tuple[int, int, float] | None = None
     _first_steps: int = 0
     _start_up: float = 0.0
-    _windows: int = 0
 
     @property
     def seconds(self) -> float:
         return self.computing + self.waiting
 
     @property
-    def is_open(self) -> bool:
-        return self._opened is not None
-
-    @property
     def end(self) -> float | None:
         """The value of `done` when the data runs out, if that can be told."""
         position = self.position
-        if position.batches is not None:
-            return position.batches
-        return self.done / position.complete if position.complete else None
+        return position.batches or (self.done / position.complete if position.complete else None)
 
-    def open(self, now: float, waited: float) -> None:
-        """A window's batches have arrived."""
-        self._opened = (self.done, now, waited)
-
-    def close(self, now: float, steps: int) -> None:
-        assert self._opened is not None
-        start, since, waited = self._opened
-        self._opened = None
+    def close_window(self, now: float, steps: int) -> None:
+        assert self.window is not None
+        start, arrived, waited = self.window
+        self.window = None
         self.waiting += waited
-        self.computing += now - since
-        self._windows += 1
+        self.computing += now - arrived
         self.steps = steps - self.steps_before
-        if self._windows > 1:
-            self.cost.observe(start, self.done, waited + now - since)
+        if self._first:
+            self.cost.observe(start, self.done, waited + now - arrived)
         else:  # it pays for start-up: workers, allocation, compiling
-            self._first = (start, self.done, now - since)
+            self._first = (start, self.done, now - arrived)
             self._start_up, self._first_steps = self.seconds, self.steps
 
     def finish(self, *, warm: bool) -> None:
-        if warm and self._windows == 1 and self._first:  # there is no other window to learn from
+        if warm and self._first and self.steps == self._first_steps:  # no other window to learn from
             self.cost.observe(*self._first)
 
     def pace(self) -> float:
         """Seconds per step, without the first window once there are others."""
-        if self._windows > 1:
+        if self.steps > self._first_steps:
             return (self.seconds - self._start_up) / (self.steps - self._first_steps)
-        return self.seconds / self.steps
+        return self.seconds / max(self.steps, 1)
 
     def remaining(self) -> float | None:
-        if (end := self.end) is None:
+        if (end := self.position.batches or self.end) is None:
             return None
         if self.limit is not None and self.limit < end:
             end = self.limit

@@ -40,12 +40,12 @@ class Progress:
     @hookimpl
     def setup(self, run: Run) -> None:
         run.epoch_continuous = 0.0
-        self._tracker = Tracker(run, self.interval, self.live)
+        self._tracker = Tracker(run, self.interval, self.live, self.clock)
 
     @hookimpl(tryfirst=True)  # another plugin may replace the batch, or want `epoch_continuous`
     def pre_step(self, run: Run, step: Step) -> None:
         assert self._tracker
-        current = self._tracker.advance(step, self.clock)
+        current = self._tracker.advance(step)
         complete = current.position.complete
         if step.mode == "train":
             run.epoch_continuous = None if complete is None else run.epoch - 1 + complete
@@ -57,7 +57,10 @@ class Progress:
     @hookimpl(trylast=True)  # what other plugins do here is no wait for data
     def report(self, event: Event) -> None:
         assert self._tracker
-        self._tracker.report(event, self.clock())
+        if event.kind == "step":
+            self._tracker.close_window(event)
+        else:
+            self._tracker.close_pass(event)
 
     def state_dict(self) -> dict[str, Any]:
         """Nothing is saved. Being asked tells that the pause under way is no wait for data."""

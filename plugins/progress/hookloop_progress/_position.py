@@ -18,7 +18,8 @@ class Position:
     def advance(self, done: int, batch: Any) -> float | None:
         """The share that is complete after `batch`, which brings this rank to `done` batches."""
         share = None
-        if type(batch) is not list and isinstance(batch, Mapping) and "num_seqs" in batch:
+        # Asking `Mapping` is slow, and most batches that are none have no `keys`.
+        if hasattr(batch, "keys") and isinstance(batch, Mapping) and "num_seqs" in batch:
             share = self._by_sequences(batch)
         if self.batches is not None and done > self.batches:
             if share is None:

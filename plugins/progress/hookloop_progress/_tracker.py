@@ -13,8 +13,10 @@ from ._position import Position
 
 
 class Tracker:
-    def __init__(self, run: Run, interval: float, live: bool) -> None:
-        self._run, self._interval, self._live = run, interval, live
+    """`advance` and `close_window` run at every step, so they make few calls."""
+
+    def __init__(self, run: Run, interval: float, live: bool, clock: Callable[[], float]) -> None:
+        self._run, self._interval, self._live, self._clock = run, interval, live, clock
         self._passes: dict[str, Pass] = {}  # by mode: evaluation happens in the middle of an epoch
         self._costs: dict[str, Cost] = {}
         self._display: Display | None = None
@@ -24,20 +26,35 @@ class Tracker:
         self._warned = False
         self.saving = False
 
-    def advance(self, step: Step, clock: Callable[[], float]) -> Pass:
+    def advance(self, step: Step) -> Pass:
         current = self._passes.get(step.mode)
         if current is None or step.index == 0:
-            return self._begin(step.mode, step.index, step.batch, clock)
-        if not current.is_open:
-            current.open(now := clock(), self._waited(now))
+            current = self._begin(step.mode, step.index, step.batch)
+        if current.window is None:
+            now = self._clock()
+            waited = 0.0 if self._idle_since is None else now - self._idle_since
+            if self.saving and self._forecast:  # the pause went on a checkpoint
+                self._forecast.paused += waited
+                waited = 0.0
+            current.window, self.saving = (current.done, now, waited), False
         current.done, current.batch = step.index + 1, step.batch
         current.position.advance(current.done, step.batch)
         return current
 
-    def report(self, event: Event, now: float) -> None:
-        if event.kind == "step":
-            self._step(event, now)
-        elif event.kind == "eval":
+    def close_window(self, event: Event) -> None:
+        run, training, now = self._run, event.mode == "train", self._clock()
+        current = self._passes.get(event.mode)
+        if current is None or current.window is None:
+            current = self._wait_for_others(event.mode, now)
+        current.close_window(now, run.global_train_step if training else current.done)
+        if current.limit is not None:
+            current.limit = self._limit(current.done)
+        if self._display and now >= self._display.due:
+            self._display.step(current, event, self._forecast if training else None, now)
+        current.batch, self._idle_since = None, now
+
+    def close_pass(self, event: Event) -> None:
+        if event.kind == "eval":
             self._finish("eval", "finished", {})
             if self._run.rank == 0:
                 scores(self._run, event.metrics)
@@ -50,23 +67,21 @@ class Tracker:
         else:
             self._end(event.mode)
             return
-        self._idle_since = now
+        self._idle_since = self._clock()
 
-    def _step(self, event: Event, now: float) -> None:
-        run, training = self._run, event.mode == "train"
-        current = self._passes.get(event.mode) or self._begin(event.mode, 0, None, lambda: now)
-        if not current.is_open:  # this rank has run out of data, and has waited for the others
-            current.open(now if self._idle_since is None else self._idle_since, 0.0)
-            current.done += run.recipe.accumulate
-            self.saving = False
-        current.close(now, run.global_train_step if training else current.done)
-        if training and run.recipe.max_updates is not None:
-            current.limit = self._limit(current.done)
-        if self._display and now >= self._display.due:
-            self._display.step(current, event, self._forecast if training else None, now)
-        current.batch = None
+    def _wait_for_others(self, mode: str, now: float) -> Pass:
+        """Book a window in which this rank had no batch."""
+        run, size = self._run, self._run.recipe.accumulate
+        if (current := self._passes.get(mode)) is None:
+            current = self._begin(mode, 0, None)
+            theirs = sum(size if each is None else min(each, size) for each in run.data_lengths)
+            current.steps_before = max(current.steps_before - theirs, 0)  # the run has counted them already
+        current.window = current.done, now if self._idle_since is None else self._idle_since, 0.0
+        current.done += size
+        self.saving = False
+        return current
 
-    def _begin(self, mode: str, index: int, batch: Any, clock: Callable[[], float]) -> Pass:
+    def _begin(self, mode: str, index: int, batch: Any) -> Pass:
         run, training = self._run, mode == "train"
         self._finish(mode, "finished", {})  # the evaluation set before this one
         name = next((name for name, data in eval_sets(run).items() if data is run.data), None)
@@ -93,12 +108,10 @@ class Tracker:
         current.limit = self._limit(index) if training else None
         self._passes[mode] = current
         position.advance(index + 1, batch)
-        now = clock()
         if run.rank == 0:
+            now = self._clock()
             self._display = self._display or Display(run, self._interval, self._live, now)
             self._display.begin(current, now)
-        current.open(now, self._waited(now))
-        current.done, current.batch = index + 1, batch
         return current
 
     def _finish(self, mode: str, verb: str, metrics: Mapping[str, float]) -> None:
@@ -125,16 +138,6 @@ class Tracker:
         if self._display and not self._passes:
             self._display.close()
             self._display = None
-
-    def _waited(self, now: float) -> float:
-        """The seconds since the last event, unless they went on a checkpoint."""
-        gap = 0.0 if self._idle_since is None else now - self._idle_since
-        if not self.saving:
-            return gap
-        self.saving = False
-        if self._forecast:
-            self._forecast.paused += gap
-        return 0.0
 
     def _limit(self, done: int) -> int | None:
         recipe = self._run.recipe

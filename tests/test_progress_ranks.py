@@ -1,0 +1,49 @@
+"""Two real ranks, with data of uneven length. Run as a script, this file is one of them."""
+
+import json
+import logging
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+from kit import Events, Slope
+
+from hookloop import Engine, Recipe
+from hookloop_progress import Progress
+from hookloop_tensorboard import TensorBoard
+
+
+def test_figures_cover_all_ranks_and_one_rank_speaks(tmp_path):
+    launch = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d"]
+    launch += ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    subprocess.run([*launch, __file__, tmp_path], check=True, timeout=240)
+    first, second = (json.loads((tmp_path / f"{rank}.json").read_text()) for rank in range(2))
+    for found in (first, second):
+        assert found["3 and 5"] == [[2 / 8, None], [4 / 8, None], [6 / 8, 2], [7 / 8, 1], [1, 0]]
+        assert found["0 and 4"] == [[1 / 4, None], [2 / 4, None], [3 / 4, 1], [1, 0]]
+    log = (tmp_path / "0.log").read_text()
+    assert "remaining 0:00:01, run remaining 0:00:01, 87.5% complete" in log and "finished 8 steps" in log
+    assert "remaining 0:00:01, run remaining 0:00:01, 75.0% complete" in log and "finished 4 steps" in log
+    assert (tmp_path / "1.log").read_text() == ""
+    assert [path.name for path in tmp_path.glob("curves*")] == ["curves0"]
+
+
+def one_rank(folder, rank):
+    logging.basicConfig(filename=folder / f"{rank}.log", level=logging.WARNING)
+    logging.getLogger("hookloop.progress").setLevel(logging.INFO)
+    found = {}
+    for lengths in ((3, 5), (0, 4)):
+        events = Events()
+        progress = Progress(interval=0, clock=lambda events=events: len(events.windows))
+        recipe = Recipe(model=Slope(), step=lambda m, b: m(b), train_data=[rank + 1.0] * lengths[rank])
+        Engine(
+            recipe, plugins=[progress, events, TensorBoard(log_dir=folder / f"curves{rank}")], device="cpu"
+        ).train()
+        figures = [[each.metrics["complete"], each.metrics.get("remaining")] for each in events.windows]
+        found[f"{lengths[0]} and {lengths[1]}"] = figures
+    (folder / f"{rank}.json").write_text(json.dumps(found))
+
+
+if __name__ == "__main__":
+    one_rank(Path(sys.argv[1]), int(os.environ["RANK"]))
