@@ -7,7 +7,6 @@ import pickle
 
 import pytest
 import torch
-from kit import Events, Slope, apply, assert_same_weights, cross_entropy, descend, descent, network, points
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
@@ -16,6 +15,7 @@ from hookloop import Engine, EngineError, Recipe, hookimpl
 from hookloop_amp import Amp, _dtype, _lstm, _scale
 from hookloop_bf16 import Bf16
 from hookloop_gradclip import GradClip
+from kit import Events, Slope, apply, assert_same_weights, cross_entropy, descend, descent, network, points
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)]
 

@@ -3,6 +3,8 @@
 import copy
 import functools
 import math
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -210,6 +212,7 @@ WIDE = {
     "arange": lambda x: torch.arange(0.0, 1000),
     "arange in the input's dtype": lambda x: torch.arange(1000, dtype=x.dtype),
     "positions cast to the input's dtype": lambda x: torch.arange(1000).to(x),
+    "lengths cast to the input's dtype": lambda x: torch.tensor([1001], dtype=torch.int32).type_as(x),
     "linspace": lambda x: torch.linspace(0, 1, 1000),
     "frequencies": lambda x: 1 / 10000 ** (torch.arange(0, 64, 2) / 64),
     "lengths": lambda x: torch.floor((torch.tensor([16001, 4799]) - 400) / 160 + 1),
@@ -290,6 +293,28 @@ def test_kept_modules_run_in_float32_and_the_rest_goes_on_in_bfloat16():
     found = under(lambda x: (model(x), torch.zeros(1)), Bf16(keep_modules=["1"]), model=model, batch=[SQUARE])
     assert found[0].dtype is found[1].dtype is model[0].weight.dtype is BF16
     assert_same_weights(model[1], before)
+
+
+def test_engines_in_two_threads_each_keep_their_own_modules():
+    both_running, one_at_a_time = threading.Barrier(2, timeout=60), threading.Lock()
+
+    class Kept(nn.Linear):
+        def forward(self, x):
+            return x @ self.weight.bfloat16()
+
+    def run(model, x):
+        both_running.wait()
+        with one_at_a_time:
+            result = model(x)
+        both_running.wait()
+        return result.dtype
+
+    def evaluate(model):
+        plugin = Bf16(keep_modules=["*"], set_default_dtype=False)
+        return under(functools.partial(run, model), plugin, model=model, batch=[SQUARE])
+
+    with ThreadPoolExecutor(2) as threads:
+        assert list(threads.map(evaluate, [Kept(4, 4), Kept(4, 4)])) == [F32, F32]
 
 
 def test_a_pattern_that_matches_nothing_is_refused():

@@ -5,13 +5,13 @@ import math
 
 import pytest
 import torch
-from kit import Events, Slope, apply, assert_same_weights, cross_entropy, descend, network, points
 from pytest import approx
 from torch import nn
 from torch.utils.data import DataLoader
 
 from hookloop import Engine, EngineError, Recipe
 from hookloop_gradclip import GradClip, _clip, _noise
+from kit import Events, Slope, apply, assert_same_weights, cross_entropy, descend, network, points
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)]
 CUT_DEVIATION = 0.879626  # of a standard normal cut at two
@@ -151,7 +151,7 @@ def test_noise_follows_the_cut_normal(device):
 
 def test_the_extreme_draws_stay_inside_the_cut():
     extremes = torch.tensor([-(2**31), 2**31 - 1]).float().mul_(_noise._EDGE / 2**31).erfinv_() * 2**0.5
-    assert 1.99999 < extremes.abs().min() and extremes.abs().max() <= 2
+    assert extremes.abs().min() > 1.99999 and extremes.abs().max() <= 2
 
 
 def test_every_entry_of_every_shape_gets_noise_of_its_own():

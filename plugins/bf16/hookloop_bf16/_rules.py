@@ -107,6 +107,15 @@ def _mean(dtype: torch.dtype, func: Function, args: Any, kwargs: Keywords) -> An
     return func(*args, **kwargs)
 
 
+@_rule("cat concat concatenate stack hstack vstack")
+def _join(dtype: torch.dtype, func: Function, args: Any, kwargs: Keywords) -> Any:
+    """Under autocast these refuse the 16-bit dtype that is not autocast's own."""
+    for device in ("cpu", "cuda"):
+        if torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device) != dtype:
+            return _precise(dtype, func, args, kwargs)
+    return func(*args, **kwargs)
+
+
 @_rule("layer_norm group_norm rms_norm")
 def _norm(dtype: torch.dtype, func: Function, args: Any, kwargs: Keywords) -> Any:
     operands = floats(args, kwargs)
@@ -189,7 +198,7 @@ def _arithmetic(dtype: torch.dtype, func: Function, args: Any, kwargs: Keywords)
 def _convert(dtype: torch.dtype, func: Function, args: Any, kwargs: Keywords) -> Any:
     """`positions.to(x.dtype)` meant float32 to whoever wrote it."""
     result = func(*args, **kwargs)
-    if args[0].dtype == torch.int64 and isinstance(result, Tensor) and result.dtype in NARROW:
+    if args[0].dtype in (torch.int32, torch.int64) and isinstance(result, Tensor) and result.dtype in NARROW:
         return args[0].to(result.device, torch.float32)
     return result
 
