@@ -4,6 +4,7 @@ import contextlib
 import json
 import multiprocessing
 import os
+import re
 import signal
 import sys
 import textwrap
@@ -81,7 +82,7 @@ def engine(*args, status=0):
 def refusal(*args, status=2):
     """The one message that the command fails with."""
     output = engine(*args, status=status).output
-    assert output.count("Error:") == 1 and "Traceback" not in output, output
+    assert len(re.findall("(?m)^Error:", output)) == 1 and "Traceback" not in output, output
     return output[output.index("Error:") :]
 
 

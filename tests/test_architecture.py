@@ -48,6 +48,8 @@ def is_public(name):
     modules = [*PUBLIC_MODULES, *(plugin.name for plugin in PLUGINS), "hookloop_ema"]
     module = max((each for each in modules if f"{name}.".startswith(f"{each}.")), key=len)
     rest = name.removeprefix(module).split(".")[1:]
+    if module == "hookloop_ema":  # one file, which needs no __all__
+        return not any(map(is_private, rest))
     return not rest or rest[0] in importlib.import_module(module).__all__
 
 
@@ -71,7 +73,7 @@ def trespasses(tree):
     names = [*imports(tree), *map(dotted, attributes)]
     found = {name for name in names if name.startswith("hookloop") and not is_public(name)}
     found |= {dotted(node) for node in attributes if node.attr in ours and dotted(node.value) != "self"}
-    for call in (node for node in tree if isinstance(node, ast.Call)):
+    for call in (node for node in tree if isinstance(node, ast.Call) and len(node.args) > 1):
         if dotted(call.func) in ("getattr", "setattr", "hasattr") and dotted(call.args[0]) != "self":
             found |= {getattr(call.args[1], "value", None)} & ours
     return found
@@ -105,16 +107,16 @@ def test_no_package_imports_a_plugin_but_itself(package):
     assert found <= {package.name}
 
 
-def test_the_library_names_no_plugin():
-    """The command and its demo may: `progress` is on by default."""
+def test_the_library_knows_no_plugin_by_name():
+    """The command may, as `progress` is on by default. So may advice in a message."""
     library = [path for path in CORE.glob("*.py") if path.name != "_demo.py"]
     names = "|".join(plugin.name.removeprefix("hookloop_") for plugin in PLUGINS)
     texts = [str(node.value) for node in nodes(*library, CORE / "data") if isinstance(node, ast.Constant)]
-    assert [text for text in texts if re.search(f"^({names})$|hookloop[-_]({names})", text)] == []
+    assert [text for text in texts if re.fullmatch(f"(hookloop[-_])?({names})([.:]\\S*)?", text)] == []
 
 
 def reach(module):
-    """The core's modules that `module` imports, directly or through others, and the libraries that they do."""
+    """The core's modules that `module` imports, directly or not, and the libraries that they do."""
     reached, waiting = set(), [module]
     while waiting:
         for name in imports(nodes(CORE / f"{waiting.pop()}.py"), "hookloop"):

@@ -131,7 +131,7 @@ def test_progress_is_on_unless_dropped():
             2,
             "option 'nrom' for plugin gradclip; did you mean 'norm'?",
         ),
-        ("--plugin gradclip --set gradclip.norm=-1", 2, "plugin gradclip: norm"),
+        ("--plugin gradclip --set gradclip.norm=-1", 2, "Error: gradclip: norm"),
         ("--set amp.dtype=bf16", 2, "add --plugin amp"),
         ("--set checkpoint.every=1", 2, "did you mean 'checkpoints'?"),
         ("--set checkpoints.every=0", 2, "every"),
@@ -161,7 +161,6 @@ def test_a_bad_setting_is_named_and_leaves_nothing(args, status, message):
         ("tiny.py", "import not_installed", 1, "No module named 'not_installed'"),
         ("tiny.py", "def recipe(): pass", 1, "must return a hookloop.Recipe, not NoneType"),
         ("tiny.py", "def recipe(path): pass", 2, "--set path=VALUE"),
-        ("tiny.py", "def recipe(): return base(train_data=[])", 1, "train_data"),
         (
             "tiny.py",
             "def recipe(): return base(train_data=iter(Batches(items(4), max_seqs=2)))",
@@ -174,6 +173,13 @@ def test_a_bad_setting_is_named_and_leaves_nothing(args, status, message):
 def test_a_bad_recipe_is_named(name, code, status, message):
     write_recipe(".", code)
     assert message in refusal("run", name, status=status)
+
+
+def test_a_recipe_that_cannot_be_trained_leaves_nothing():
+    assert "train_data" in refusal(
+        "run", write_recipe(".", "def recipe(): return base(train_data=[])"), status=1
+    )
+    assert os.listdir() == ["tiny.py"]
 
 
 def test_a_users_exception_keeps_its_traceback_and_gains_the_batch():
@@ -203,10 +209,12 @@ def test_a_run_goes_on_with_its_own_settings_from_anywhere(again, monkeypatch):
     assert not os.listdir()
 
 
-def test_a_copy_of_a_runs_config_starts_an_equal_run():
+def test_a_copy_of_a_runs_config_starts_an_equal_run_where_the_command_is_given(monkeypatch):
     engine("run", write_recipe("."), "--set", "lr=0.2", "--run-dir", "run")
-    engine("run", shutil.copy("run/config.toml", "."))
-    assert_same_weights(weights(next(Path("runs").iterdir())), weights("run"))
+    os.mkdir("elsewhere")
+    monkeypatch.chdir("elsewhere")
+    engine("run", shutil.copy("../run/config.toml", "."))
+    assert_same_weights(weights(next(Path("runs").iterdir())), weights("../run"))
 
 
 def test_the_demo_never_starts_over_another_run():
@@ -270,9 +278,16 @@ def test_dry_run_describes_the_run_and_writes_nothing():
     text = " ".join(engine("run", recipe, *flags).stdout.split())
     assert "parameters 59 " in text and "4 batches, 4 updates" in text
     assert "16 sequences in 4 batches, 0.0% padding, 4 filtered" in text
-    assert (
-        re.findall(r"\d (0\.\d+) #", text) == ["0.005", "0.00625", "0.0075", "0.00875", "0.01", "0.0075", "0.005", "0.0025"]
-    )
+    assert re.findall(r"\d (0\.\d+) #", text) == [
+        "0.005",
+        "0.00625",
+        "0.0075",
+        "0.00875",
+        "0.01",
+        "0.0075",
+        "0.005",
+        "0.0025",
+    ]
     assert "backward amp Stage.UNSCALE amp Stage.CLIP_NORM gradclip optimizer_step (default)" in text
     assert re.search(r"number 4 of 4: .*float32\[4, 5, 3\].* trial loss \d", text)
     assert os.listdir() == ["tiny.py"]

@@ -11,7 +11,7 @@ from contextlib import ExitStack
 
 import pytest
 
-from command import engine, json_lines, launched, saved_step, weights, write_recipe
+from command import engine, launched, saved_step, weights, write_recipe
 from kit import assert_same_weights
 
 TROUBLE = """
@@ -27,11 +27,16 @@ class Trouble:
                 os.kill(os.getpid(), getattr(signal, os.environ["SIGNAL"]))
 
 
-def recipe(sharded: bool = True):
-    dev = Batches(items(7), max_seqs=2)
-    if not sharded:
-        dev = [{"x": x["x"][None], "x_len": torch.tensor([2]), "seq_tag": [x["seq_tag"]]} for x in items(7)]
-    return base(eval_data=dev, plugins=[Trouble()])
+def recipe(dev: str = "batches"):
+    rows = [{"x": item["x"][:2], "x_len": 2, "seq_tag": "same"} for item in items(7)]
+    rank, world_size = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
+    data = {
+        "batches": Batches(items(7), max_seqs=2),
+        "unsharded": DataLoader(rows),
+        "sampler": DataLoader(rows, sampler=torch.utils.data.DistributedSampler(rows, world_size, rank)),
+        "equal tags": DataLoader(rows[:6][rank::world_size]),
+    }
+    return base(eval_data=data[dev], plugins=[Trouble()])
 """
 
 
@@ -89,14 +94,16 @@ def test_eval_is_that_of_one_process_and_is_printed_once(whole, tmp_path):
     assert json.loads(logs[0].splitlines()[-1]) == pytest.approx(json.loads(engine("eval", whole).stdout))
 
 
-@pytest.mark.parametrize("sharded", [True, False])
-def test_forward_writes_each_sequence_once(whole, tmp_path, sharded):
-    command = ["forward", whole, f"--set=sharded={sharded}", "--out"]
+@pytest.mark.parametrize(
+    ("dev", "count"), [("batches", 7), ("unsharded", 7), ("sampler", 7), ("equal tags", 6)]
+)
+def test_forward_writes_each_sequence_once(whole, tmp_path, dev, count):
+    command = ["forward", whole, f"--set=dev={dev}", "--out"]
     statuses, logs = two_ranks(tmp_path, *command, tmp_path / "two.jsonl")
-    assert statuses == [0, 0], logs
+    assert statuses == [0, 0] and ("written once" in logs[0]) == (dev == "unsharded"), logs
     engine(*command, tmp_path / "one.jsonl")
-    found = sorted(json_lines(tmp_path / "two.jsonl"), key=lambda result: result["seq_tag"])
-    assert found == json_lines(tmp_path / "one.jsonl") and len(found) == 7
+    two, one = (sorted((tmp_path / name).read_text().splitlines()) for name in ("two.jsonl", "one.jsonl"))
+    assert two == one and len(two) == count
 
 
 def test_a_restart_by_torchrun_finds_the_directory_that_the_run_made(whole, tmp_path):

@@ -2,6 +2,7 @@
 
 import json
 import os
+import resource
 import tracemalloc
 import zipfile
 from pathlib import Path
@@ -100,6 +101,19 @@ def test_a_failed_forward_leaves_the_old_file_whole():
     Path("out/a.jsonl").write_text("old")
     assert "ZeroDivisionError" in engine("forward", "run", "--out", "out/a.jsonl", status=1).stderr
     assert {path.name: path.read_text() for path in Path("out").iterdir()} == {"a.jsonl": "old"}
+
+
+@pytest.mark.parametrize("out", ["out.npz", "out.jsonl", "out.pt", "out.safetensors"])
+def test_a_disk_without_room_is_one_message_and_leaves_no_file(out):
+    trained()
+    command = "forward" if out.endswith(("npz", "jsonl")) else "export"
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (100, limits[1]))
+    try:
+        message = refusal(command, "run", "--out", f"out/{out}", status=1)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert "File too large" in message and not os.listdir("out")
 
 
 def test_a_bad_output_is_refused():

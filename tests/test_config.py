@@ -102,8 +102,9 @@ def test_types_come_from_defaults_and_from_annotations_that_are_text():
 
 @pytest.mark.parametrize(
     ("text", "expected"),
-    [("90", 90), ("0.5", 0.5), ("45s", 45), ("90m", 5400), ("3h30m", 12600), ("3h 30min", 12600), ("1.5 H", 5400),
-     ("2d", 172800), ("1:30:00", 5400), ("100:00:00", 360000), ("30:15", 1815), ("1-02:03:04", 93784), ("1-12", 129600)],
+    [("90", 90), ("0.5", 0.5), ("45s", 45), ("90m", 5400), ("3h30m", 12600), ("3h 30min", 12600),
+     ("1.5 H", 5400), ("2d", 172800), ("1:30:00", 5400), ("100:00:00", 360000), ("30:15", 1815),
+     ("1-02:03:04", 93784), ("1-12", 129600)],
 )  # fmt: skip
 def test_time_limits(text, expected):
     assert seconds(text) == expected
@@ -167,19 +168,22 @@ def test_a_config_holds_what_the_flags_hold_and_flags_win(tmp_path):
         ('recipe = "C:\\Users\\a.py"', "single quotes"),
         ("[env]\nA = [1]", "A = [1]"),
         ('time_limit = "later"', "bad time limit"),
+        ("seed =\xa01", r"'seed =\xa01'"),
+        ("\n", "empty"),
         (None, "No such file"),
     ],
 )
 def test_a_bad_config_is_named(tmp_path, text, message):
     if text:
-        (tmp_path / "job.toml").write_text(text)
+        (tmp_path / "job.toml").write_text(text, encoding="utf-8")
     error = refusal("run", tmp_path / "job.toml")
     assert message in error and "job.toml" in error
 
 
-def test_env_is_set_before_torch_is_imported(tmp_path):
-    write_recipe(tmp_path, "raise SystemExit(40 + torch.get_num_threads())")
-    (tmp_path / "job.toml").write_text('recipe = "tiny.py"\n[env]\nOMP_NUM_THREADS = 1\nMKL_NUM_THREADS = 1')
+def test_env_is_set_before_torch_is_imported_and_accents_need_no_locale(tmp_path):
+    write_recipe(tmp_path / "é", "raise SystemExit(40 + torch.get_num_threads())")
+    config = 'recipe = "é/tiny.py"\n[env]\nOMP_NUM_THREADS = 1\nMKL_NUM_THREADS = 1\nWHO = "Zoë"'
+    (tmp_path / "job.toml").write_text(config, encoding="utf-8")
     command = [sys.executable, "-m", "hookloop", "run", "job.toml"]
-    env = os.environ | {"OMP_NUM_THREADS": "2", "MKL_NUM_THREADS": "2"}
+    env = os.environ | {"OMP_NUM_THREADS": "2", "MKL_NUM_THREADS": "2", "LC_ALL": "C", "PYTHONUTF8": "0"}
     assert subprocess.run(command, cwd=tmp_path, env=env, timeout=120).returncode == 41

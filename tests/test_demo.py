@@ -37,7 +37,7 @@ def excerpt():
     return train[:40], dev[:4], symbols
 
 
-@pytest.mark.parametrize("on", itertools.product([False, True], repeat=4), ids=str)
+@pytest.mark.parametrize("on", list(itertools.product([False, True], repeat=4)), ids=str)
 def test_it_learns_with_every_combination_of_plugins(tmp_path, monkeypatch, excerpt, on):
     monkeypatch.setattr(_demo, "pieces", lambda: excerpt)
     flags = [f"--{'plugin' if used else 'no-plugin'}={name}" for name, used in zip(PLUGINS, on, strict=True)]

@@ -51,7 +51,8 @@ def recipe(workers: int = 0, start: str | None = None, persistent: bool = False)
     rows = torch.randn(40, 3)
     options = dict(num_workers=workers, multiprocessing_context=start, persistent_workers=persistent)
     loader = DataLoader(rows, 4, shuffle=True, **options)
-    return base(step=noting, train_data=loader, eval_data=list(rows.split(20)), accumulate=2, plugins=[Saving()])
+    dev = list(rows.split(20))
+    return base(step=noting, train_data=loader, eval_data=dev, accumulate=2, plugins=[Saving()])
 """
 
 

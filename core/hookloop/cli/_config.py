@@ -57,7 +57,7 @@ class Config:
         for key in ("run_dir", "time_limit", "dry_run", "trace"):
             del table[key]
         text = _HEADER + tomli_w.dumps({key: value for key, value in table.items() if value is not None})
-        return text.encode(errors="replace")
+        return text.encode(errors="surrogateescape")  # a path keeps its bytes in any locale
 
 
 def is_written(path: Path) -> bool:
@@ -70,26 +70,23 @@ def holds_run(folder: Path) -> bool:
 
 
 def read(path: Path) -> Config:
+    folder = path.absolute().parent
     try:
-        table = {key.replace("-", "_"): value for key, value in tomllib.loads(_text(path)).items()}
+        table = {key.replace("-", "_"): value for key, value in _parse(_text(path)).items()}
         for key, value in table.items():
             _check(key, value)
         table["set"] = _dotted(table.get("set", {}))
         table["env"] = {name: _variable(name, value) for name, value in table.get("env", {}).items()}
         if "time_limit" in table:
             table["time_limit"] = seconds(str(table["time_limit"]))
+        for key in table.keys() & {"directory", "run_dir"}:
+            table[key] = _beside(folder, _native(table[key]))
+        if "recipe" in table:
+            table["recipe"] = locate(_native(table["recipe"]), folder)
     except OSError as error:
         raise BadSetting(f"cannot read the config {path}: {error.strerror}") from None
     except (ValueError, BadSetting) as error:
-        hint = (
-            "; write a Windows path in single quotes" if re.search(r"Unescaped|hex value", str(error)) else ""
-        )
-        raise BadSetting(f"{path}: {error}{hint}") from None
-    folder = path.absolute().parent
-    for key in table.keys() & {"directory", "run_dir"}:
-        table[key] = _beside(folder, table[key])
-    if "recipe" in table:
-        table["recipe"] = locate(table["recipe"], folder)
+        raise BadSetting(f"{path}: {error}") from None
     if path.name == NAME and is_written(path) and ((folder / ".lock").exists() or holds_run(folder)):
         table.setdefault("run_dir", folder)  # a run's own config, not a copy of it
     return Config(**table)
@@ -106,6 +103,30 @@ def _text(path: Path) -> str:
             text = data.decode("cp1252")
             logger.warning("%s is not UTF-8; reading it as Windows-1252", path)
     return re.sub(r"\r+\n?", "\n", text)
+
+
+def _parse(text: str) -> dict[str, Any]:
+    try:
+        table = tomllib.loads(text)
+    except tomllib.TOMLDecodeError as error:
+        message = str(error)
+        if place := re.search(r"at line (\d+)", message):  # quoted, so that an invisible character shows
+            message += ": " + repr(text.split("\n")[int(place[1]) - 1])
+        if re.search("Unescaped|hex value", str(error)):
+            message += "; write a Windows path in single quotes"
+        raise BadSetting(message) from None
+    if not table:
+        raise BadSetting("the config is empty")
+    return table
+
+
+def _native(text: str) -> str:
+    """For the operating system. Where the locale cannot spell it, its UTF-8 bytes are passed on."""
+    try:
+        os.fsencode(text)
+    except UnicodeEncodeError:
+        return os.fsdecode(text.encode())
+    return text
 
 
 def _check(key: str, value: Any) -> None:
@@ -134,7 +155,7 @@ def _dotted(table: dict[str, Any]) -> dict[str, Any]:
 def _variable(name: str, value: Any) -> str:
     if not isinstance(value, str | int | float) or not name or "=" in name or "\0" in f"{name}{value}":
         raise BadSetting(f"[env] takes variables with text or numbers, not {name} = {value!r}")
-    return str(int(value) if isinstance(value, bool) else value)
+    return _native(str(int(value) if isinstance(value, bool) else value))
 
 
 def _beside(folder: Path, name: str) -> Path:

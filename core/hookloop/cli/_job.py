@@ -132,10 +132,9 @@ class Build:
         self, own: dict[str, Option], fields: dict[str, Option]
     ) -> tuple[dict[str, Any], dict[str, Any]]:
         """The arguments of the recipe's function, and the fields to replace in what it returns."""
+        plugins = _registry.installed()
         for name, option in own.items():
-            if name not in _registry.installed() and (
-                table := self._take(name)
-            ):  # as in max_frames.audio=100
+            if name not in plugins and (table := self._take(name)):  # as in max_frames.audio=100
                 self._left[name] = (option.default if isinstance(option.default, dict) else {}) | table
         arguments, replaced = {}, {}
         for key in [key for key in self._left if "." not in key]:
@@ -180,22 +179,20 @@ class Build:
             values[name] = self._typed(f"{owner}.{name}", value, option)
         if instance is not None:
             kept = {name: getattr(instance, name) for name in options if hasattr(instance, name)}
-            options, lost = (
-                {name: Option(default=kept[name]) for name in kept},
-                options.keys() - kept - values.keys(),
-            )
-            if values and lost:
+            if values and (lost := options.keys() - kept - values.keys()):
                 raise BadSetting(
                     f"cannot set options on the recipe's {title}: it does not keep {', '.join(sorted(lost))} "
                     "as attributes. Make it a dataclass, or change it in the recipe"
                 )
+            options = {name: Option(default=value) for name, value in kept.items()}
         self._note_defaults(f"{owner}.", options, values, title)
         if instance is not None and not values:
             return instance
         try:
             return kind(**(values if instance is None else kept | values))
         except (TypeError, ValueError, EngineError) as error:
-            raise (BadSetting if values else EngineError)(f"{title}: {error}") from None
+            message = str(error) if str(error).startswith(owner) else f"{title}: {error}"
+            raise (BadSetting if values else EngineError)(message) from None
 
     def _refuse_leftovers(self, owners: list[str]) -> None:
         for key in self._left:

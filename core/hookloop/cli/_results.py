@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import itertools
 import json
 import math
 import pickle
@@ -12,6 +13,8 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import IO, Any
 from urllib.parse import quote
+
+from ._console import logger
 
 Result = dict[str, Any]
 _PARCEL_BYTES = 2**22
@@ -79,23 +82,35 @@ def write_npz(results: Iterable[Result], path: Path) -> int:
     return count
 
 
-def on_first_rank(results: Iterable[Result], ranks: Any) -> Iterator[Result]:
+def on_first_rank(results: Iterable[Result], data: Any, ranks: Any) -> Iterator[Result]:
     """Every rank's results on rank 0, and none elsewhere. The ranks need no disk in common."""
     with tempfile.TemporaryFile() as file:
-        spool, fingerprint = _Spool(file), 0
+        spool, fingerprint = _Spool(file), hashlib.blake2b()
         for result in results:
-            identity = pickle.dumps(result.get("seq_tag", result))
-            fingerprint += int.from_bytes(hashlib.blake2b(identity, digest_size=16).digest())
+            fingerprint.update(pickle.dumps(result))  # all of it, since tags may repeat
             if ranks.rank == 0:
                 yield result
             else:
                 spool.append(result)
-        # Data that is not sharded gives each rank all sequences, perhaps in another order.
-        fingerprints = ranks.gather(fingerprint)
-        waiting = iter(spool if len(set(fingerprints)) > 1 else ())
+        waiting = itertools.islice(spool, _without_repeats(len(spool), data))
+        if len(set(ranks.gather(fingerprint.digest()))) == 1:
+            waiting = itertools.islice(spool, 0)
+            if ranks.rank == 0:
+                logger.warning("all ranks gave the same results, which are written once; shard the data")
         while any(parcels := ranks.gather(_parcel(waiting))):
             if ranks.rank == 0:
                 yield from (result for parcel in parcels for result in parcel)
+
+
+def _without_repeats(count: int, data: Any) -> int:
+    """A DistributedSampler evens out the ranks by ending some with a sequence that another one has had."""
+    from torch.utils.data import DistributedSampler
+
+    samplers = getattr(data, "sampler", None), getattr(getattr(data, "batch_sampler", None), "sampler", None)
+    for sampler in samplers:
+        if type(sampler) is DistributedSampler and count == len(sampler):
+            return len(range(sampler.rank, len(sampler.dataset), sampler.num_replicas))  # type: ignore[arg-type]
+    return count
 
 
 def _parcel(results: Iterator[Result]) -> list[Result]:

@@ -10,6 +10,7 @@ import os
 import select
 import signal
 import socket
+import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -44,11 +45,6 @@ class Stop:
 
     @contextlib.contextmanager
     def listening(self) -> Iterator[None]:
-        if (
-            threading.current_thread() is not threading.main_thread()
-        ):  # an app that calls `main` keeps its signals
-            yield
-            return
         reader, writer = socket.socketpair()
         writer.setblocking(False)
         watcher = threading.Thread(target=self._watch, args=[reader], daemon=True)
@@ -56,10 +52,9 @@ class Stop:
             watcher.start()
             undo.callback(watcher.join)
             undo.callback(writer.send, b"\0")
-            undo.callback(signal.set_wakeup_fd, signal.set_wakeup_fd(writer.fileno()))
-            for number in SIGNALS:
-                undo.callback(signal.signal, number, signal.signal(number, self._handle) or signal.SIG_DFL)
-            undo.enter_context(_shielding_children())
+            if undo.enter_context(_handling(self._handle)):
+                undo.callback(signal.set_wakeup_fd, signal.set_wakeup_fd(writer.fileno()))
+                undo.enter_context(_shielding_children())
             yield
 
     def _handle(self, number: int, frame: object) -> None:
@@ -97,6 +92,21 @@ class Stop:
         with contextlib.suppress(OSError):
             os.write(2, f"{cursor}{signal.Signals(number).name}: {what}\n".encode())
         os._exit(128 + number)
+
+
+@contextlib.contextmanager
+def _handling(handler: Callable[[int, object], None]) -> Iterator[bool]:
+    """Whether the handler is in place. An app that calls `main` from a thread keeps its signals."""
+    ours = threading.current_thread() is threading.main_thread()
+    with contextlib.ExitStack() as undo:
+        for number in SIGNALS if ours else ():
+            undo.callback(signal.signal, number, signal.signal(number, handler) or signal.SIG_DFL)
+        yield ours
+
+
+def unwinding() -> contextlib.AbstractContextManager[bool]:
+    """A signal ends the command by an exception, so that a half-written file is removed."""
+    return _handling(lambda number, _: sys.exit(128 + number))
 
 
 @contextlib.contextmanager

@@ -6,10 +6,13 @@ import contextlib
 import dataclasses
 import functools
 import time
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Collection, Generator, Iterator
 from typing import TYPE_CHECKING, Any
+from unittest import mock
 
-from .. import _plugins
+import pluggy
+
+from .._plugins import HOOKS, Plugins
 from ._console import logger
 
 if TYPE_CHECKING:
@@ -66,20 +69,19 @@ class Trace:
 
     def engine(self, make: Callable[[], Engine]) -> Engine:
         """Make an engine whose plugins are timed. Its constructor already fires hooks."""
-        register = _plugins._Manager.register
+        register = Plugins._register
 
-        def register_timed(manager: Any, plugin: object, name: str) -> None:
-            register(manager, plugin, name)
-            for hook in manager.get_hookcallers(plugin):
-                for impl in [impl for impl in hook.get_hookimpls() if impl.plugin is plugin]:
+        def register_timed(plugins: Plugins, declined: Collection[object]) -> pluggy.PluginManager:
+            manager = register(plugins, declined)
+            for hook in HOOKS:
+                for impl in getattr(manager.hook, hook).get_hookimpls():
                     wraps = impl.wrapper or impl.hookwrapper
-                    impl.function = self._timed(impl.function, hook.name + " (wrapper)" * wraps, name, wraps)
+                    place = f"{hook} (wrapper)" if wraps else hook
+                    impl.function = self._timed(impl.function, place, impl.plugin_name, wraps)
+            return manager
 
-        _plugins._Manager.register = register_timed  # type: ignore[method-assign,assignment]
-        try:
+        with mock.patch.object(Plugins, "_register", register_timed):
             engine = make()
-        finally:
-            del _plugins._Manager.register
         for transform in engine._plugins.transforms:
             transform.function = self._timed(
                 transform.function, f"Stage.{transform.stage.name}", transform.plugin

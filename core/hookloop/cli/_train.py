@@ -22,6 +22,7 @@ from . import _config
 from ._config import Config
 from ._console import BadSetting, hear_all_ranks, logger, world_size
 from ._job import Build, Job, settings_of, start, with_flags
+from ._output import writing
 from ._signals import Stop
 
 if TYPE_CHECKING:
@@ -95,13 +96,15 @@ def join_ranks(job: Job) -> Any:
 
 def _train(job: Job, run_dir: Path, stop: Stop) -> Engine:
     build = Build(job)
-    with _engine(build, run_dir=run_dir, checkpoints=build.checkpoints) as engine, engine._opened():
-        stop.attach(engine.run)
-        if engine.run.rank == 0:
-            logger.info("run directory: %s", run_dir)
-            _record(build.config, run_dir / _config.NAME, write=not engine._finished)
-        hear_all_ranks()
-        history = engine.train()
+    with _engine(build, run_dir=run_dir, checkpoints=build.checkpoints) as engine:
+        engine._check_training()  # a recipe that is refused leaves no directory behind
+        with engine._opened():
+            stop.attach(engine.run)
+            if engine.run.rank == 0:
+                logger.info("run directory: %s", run_dir)
+                _record(build.config, run_dir / _config.NAME, write=not engine._finished)
+            hear_all_ranks()
+            history = engine.train()
     if history and engine._finished and "progress" not in engine._plugins.plugins:
         logger.info("%s", ", ".join(f"{key} {value:.5g}" for key, value in history[-1].items()))
     return engine
@@ -109,10 +112,10 @@ def _train(job: Job, run_dir: Path, stop: Stop) -> Engine:
 
 @contextlib.contextmanager
 def _engine(build: Build, **options: Any) -> Iterator[Engine]:
-    from ._trace import Trace
-
     _check_dropped(build)
     if build.config.trace:
+        from ._trace import Trace
+
         with Trace().reported() as trace:
             yield trace.engine(lambda: build.engine(**options))
     else:
@@ -129,14 +132,12 @@ def _own_settings(run_dir: Path) -> Config:
 
 def _new_run_dir(runs: Path, config: Config, ranks: Any) -> Path:
     name = "demo" if config.recipe == _config.DEMO else Path(_config.split(config.recipe)[0]).name
-    fresh = Path(
-        "runs", f"{name.removesuffix('.py')}-{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"
-    )
+    fresh = runs / f"{name.removesuffix('.py')}-{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"
     # A restart by torchrun has to find the same one. Each launch has a folder that outlives its attempts.
     folders = Path(os.environ.get("TORCHELASTIC_ERROR_FILE", "")).parents
     note = folders[2] / "hookloop-run-dir" if folders[2:] and folders[1].name.startswith("attempt_") else None
     noted = os.fsdecode(note.read_bytes()) if note and note.exists() else None
-    earlier, proposed = zip(*ranks.gather((noted, str(fresh.absolute()))), strict=True)
+    earlier, proposed = zip(*ranks.gather((noted, str(fresh))), strict=True)
     chosen = Path(next(filter(None, earlier), proposed[0]))
     if note and not noted and os.environ.get("LOCAL_RANK") == "0":
         note.write_bytes(os.fsencode(chosen))
@@ -165,8 +166,6 @@ def _check_dropped(build: Build) -> None:
 
 def _record(config: Config, path: Path, *, write: bool) -> None:
     """Report what differs from the run's earlier settings, and keep the new ones."""
-    from .._files import replacing
-
     if saved := _saved(path):
         old, new = _flat(saved), _flat(config)
         # An option that comes or goes with its plugin is no news beside that.
@@ -178,7 +177,7 @@ def _record(config: Config, path: Path, *, write: bool) -> None:
         copy = shutil.copy(path, path.with_suffix(f".{secrets.token_hex(2)}.toml"))
         logger.warning("%s now holds the run's settings; what it held is in %s", path, copy)
     if write:
-        with replacing(path) as temporary:
+        with writing(path) as temporary:
             temporary.write_bytes(config.dumps())
 
 

@@ -2,13 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
 import importlib.util
 import json
-import signal
-import sys
-import threading
-from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -18,6 +13,8 @@ from .._errors import EngineError, suggest
 from . import _config
 from ._console import BadSetting, hear_all_ranks, logger
 from ._job import Build, Command, settings_of, start, with_flags
+from ._output import writing
+from ._signals import unwinding
 from ._train import join_ranks
 
 if TYPE_CHECKING:
@@ -88,16 +85,16 @@ def forward(out: Path, data: str | None, **options: Any) -> None:
     sets = _sets(engine, data)
     if len(sets) > 1 and "dev" not in sets:
         raise BadSetting(f"the recipe has several eval_data; choose with --data {' or --data '.join(sets)}")
-    results = engine.forward(sets.get("dev", next(iter(sets.values()))))
+    batches = sets.get("dev", next(iter(sets.values())))
+    results = engine.forward(batches)
     if ranks.world_size > 1:
-        results = _results.on_first_rank(results, ranks)
+        results = _results.on_first_rank(results, batches, ranks)
     if ranks.rank > 0:
         list(results)  # empty, once this rank's have been handed over
         return
-    with _writing(out) as temporary:
-        count = (_results.write_npz if out.suffix.lower() == ".npz" else _results.write_jsonl)(
-            results, temporary
-        )
+    write = _results.write_npz if out.suffix.lower() == ".npz" else _results.write_jsonl
+    with unwinding(), writing(out) as temporary:
+        count = write(results, temporary)
     logger.info("wrote %d sequences to %s", count, out)
 
 
@@ -116,7 +113,7 @@ def export(run_dir: Path, out: Path, checkpoint: str) -> None:
     from .. import _checkpoints
 
     weights = _checkpoints.find(run_dir, checkpoint)["model"]
-    with _writing(out) as temporary:
+    with unwinding(), writing(out) as temporary:
         if safe:
             _save_safetensors(weights, temporary)
         else:
@@ -178,19 +175,3 @@ def _sets(engine: Engine, name: str | None) -> dict[str, Any]:
 def _refuse_own_file(out: Path, run_dir: Path) -> None:
     if out.resolve() == run_dir / "metrics.jsonl" or out.resolve().match("checkpoints/step-*.pt"):
         raise BadSetting(f"{out} is one of a run's own files; choose another name")
-
-
-@contextlib.contextmanager
-def _writing(out: Path) -> Iterator[Path]:
-    """A file that becomes `out` only when it is whole. A signal leaves nothing of it behind."""
-    from .._files import replacing
-
-    with contextlib.ExitStack() as stack:
-        if threading.current_thread() is threading.main_thread():
-            previous = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
-            stack.callback(signal.signal, signal.SIGTERM, previous or signal.SIG_DFL)
-        try:
-            out.parent.mkdir(parents=True, exist_ok=True)
-        except OSError as error:
-            raise EngineError(f"cannot write {out}: {error}") from None
-        yield stack.enter_context(replacing(out))
