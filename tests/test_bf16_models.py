@@ -184,6 +184,8 @@ def test_activation_checkpointing_recomputes_the_same(reentrant, keep):
 @pytest.mark.parametrize("keep", [(), ["layers.1", "norm"]])
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 def test_it_compiles_into_one_graph(keep):
+    if keep and torch.__version__ < "2.13":
+        pytest.skip("an older torch splits the graph at a kept module")
     model = nn.ModuleList([Transformer(12), Listener()])
     model.example = [part.example for part in model]
     plugin = Bf16(keep_modules=[f"*.{name}" for name in keep])

@@ -215,6 +215,7 @@ def test_two_ranks_train_alike_with_and_without(tmp_path):
             process.start()
         for process in ranks:
             process.join(120)
+        assert [process.exitcode for process in ranks] == [0, 0]
     finally:
         for process in ranks:
             process.kill()

@@ -5,7 +5,6 @@ from typing import Any
 import torch
 from torch._inductor import config, cpp_builder, list_mode_options
 from torch._inductor.custom_graph_pass import CustomGraphPass
-from torch._inductor.kernel import conv
 
 from hookloop import EngineError
 
@@ -25,7 +24,7 @@ def options(mode: str | None, *, dynamic: bool) -> dict[str, Any]:
     if mode is not None and mode not in modes:
         raise EngineError(f"compile: unknown mode {mode!r}; choose from {', '.join(modes)}")
     chosen: dict[str, Any] = dict(modes[mode or "default"])
-    if dynamic and hasattr(conv, "convolution_backward_lowering"):
+    if dynamic:
         chosen["post_grad_custom_post_pass"] = _StockConvolutionGradients(config.post_grad_custom_post_pass)
     return chosen
 
