@@ -7,7 +7,7 @@ import pytest
 import torch
 from pytest import approx
 from torch import nn
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, DistributedSampler
 
 from hookloop import Engine, EngineError, Mean, Recipe, hookimpl
 from kit import Events, Slope, assert_same_weights, cross_entropy, network, points
@@ -148,3 +148,11 @@ def test_a_model_without_parameters_can_be_evaluated():
     assert engine_for(nn.ReLU(), lambda model, batch: model(batch)).evaluate(torch.tensor([-2.0, 4.0])) == {
         "loss": 2
     }
+
+
+@pytest.mark.parametrize(("size", "warnings"), [(101, 1), (100, 0)])
+def test_a_sampler_that_repeats_items_gets_one_warning(caplog, size, warnings):
+    loader = DataLoader(data := points(size), 8, sampler=DistributedSampler(data, 2, 0))
+    engine = Engine(Recipe(model=network(), step=cross_entropy), device="cpu")
+    assert engine.evaluate(loader) == engine.evaluate(loader)
+    assert caplog.text.count("gives 102 items for 101") == len(caplog.records) == warnings

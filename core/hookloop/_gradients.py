@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 from ._metrics import Number, read
 
 _FULL = {torch.float32, torch.float64, torch.complex64, torch.complex128}
+_PIECE = 1 << 18
 
 
 class Gradients:
@@ -62,7 +63,7 @@ class Gradients:
         if _FULL.issuperset([value.dtype for value in values]):
             norms = list(torch._foreach_norm(values))
         else:
-            low = [value for value in values if value.dtype not in _FULL]
+            low = [piece for value in values if value.dtype not in _FULL for piece in _pieces(value)]
             full = [value for value in values if value.dtype in _FULL]
             norms = [
                 *torch._foreach_norm(low, 2, torch.float32),
@@ -81,3 +82,8 @@ class Gradients:
             [(value.float() / max(peak, 1)).norm() for value, peak in zip(values, peaks, strict=True)]
         )
         return math.hypot(*(norm * max(peak, 1) for norm, peak in zip(norms, peaks, strict=True)))
+
+
+def _pieces(value: Tensor) -> tuple[Tensor, ...]:
+    """The CPU measures a 16-bit tensor through a float32 copy, which should stay small."""
+    return value.reshape(-1).split(_PIECE) if value.is_cpu and value.numel() > _PIECE else (value,)

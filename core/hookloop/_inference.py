@@ -8,8 +8,10 @@ import math
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
+from weakref import WeakSet
 
 import torch
+from torch.utils.data import DistributedSampler
 
 from . import _random
 from ._batch import describe, mover
@@ -33,6 +35,7 @@ class Inference:
     def __init__(self, run: Run, plugins: Plugins, ranks: Ranks, gradients: Gradients) -> None:
         self._run, self._plugins, self._ranks, self._gradients = run, plugins, ranks, gradients
         self._move = mover(run.device)
+        self._seen: WeakSet[Any] = WeakSet()
 
     def evaluate(self, data: Iterable[Any], name: str | None = None) -> dict[str, float] | None:
         """The means over all ranks. A set with a `name` is part of training, and a stop gives None."""
@@ -43,6 +46,7 @@ class Inference:
             if result is not None:
                 step._window.sums.include(interpret(result, weight)[1])
 
+        self._warn_of_uneven_sampler(getattr(data, "sampler", None))
         with _random.undisturbed(run.device, data if name else None):
             if name:
                 set_epoch(data, run.epoch)
@@ -58,6 +62,17 @@ class Inference:
                     if name and any(stop for _, stop in states):
                         return None
         return self._means(sums, count, name)
+
+    def _warn_of_uneven_sampler(self, sampler: Any) -> None:
+        if isinstance(sampler, DistributedSampler) and sampler not in self._seen:
+            self._seen.add(sampler)
+            if (size := length(sampler.dataset)) != sampler.total_size:
+                log.warning(
+                    "evaluation is not exact: its DistributedSampler gives %d items for %s; "
+                    "use sampler=range(rank, len(dataset), world_size) or hookloop.data.Batches",
+                    sampler.total_size,
+                    size,
+                )
 
     def _means(self, sums: Sums, count: int, name: str | None) -> dict[str, float]:
         whole, label = Sums(), f"eval_data {name!r}" if name else "the data to evaluate"
