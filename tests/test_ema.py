@@ -2,7 +2,8 @@
 
 import ast
 import re
-import textwrap
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -19,15 +20,26 @@ from kit import assert_same_weights, cross_entropy, descent, network, points
 
 SOURCE = Path(hookloop_ema.__file__).read_text()
 TUTORIAL = (Path(__file__).parents[1] / "docs" / "writing-plugins.md").read_text()
+STEPS = re.findall(r"```py\n(.*?)```", TUTORIAL, re.DOTALL)
 
 
-def test_the_tutorial_builds_the_packages_code():
-    steps, _, whole = TUTORIAL.partition("### The whole plugin")
-    assert re.search(r"```python\n(.*?)```", whole, re.DOTALL)[1] == SOURCE
-    fragments = re.findall(r"```text\n((?:@|def ).*?)```", steps, re.DOTALL)
-    assert len(fragments) >= 4
-    for fragment in fragments:
-        assert fragment in SOURCE or textwrap.indent(fragment, "    ") in SOURCE
+def test_the_tutorials_steps_add_up_to_the_package():
+    assert "\n".join(STEPS) == SOURCE
+
+
+def test_before_the_tutorials_last_step_the_kit_says_what_the_page_shows():
+    namespace = {"__name__": __name__}
+    exec("\n".join(STEPS[:-1]), namespace)
+    with pytest.raises(AssertionError) as caught:
+        check_plugin(namespace["Ema"])
+    _, report = str(caught.value).split("\n", 1)
+    assert f"```text\n{report}\n```" in TUTORIAL
+
+
+def test_the_packages_own_tests_pass():
+    tests = Path(__file__).parents[1] / "examples" / "hookloop-ema" / "tests"
+    done = subprocess.run([sys.executable, "-m", "pytest", "-q", tests], capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout
 
 
 def test_it_uses_only_public_names():

@@ -22,8 +22,9 @@ SECONDS = 60
 
 def test_the_example_runs_to_the_end(tmp_path, capsys):
     APP["main"](tmp_path)
-    *_, progress, end = capsys.readouterr().out.replace("resuming", "\0").splitlines()
-    assert end == "6 of 6 epochs are done" and progress.startswith(("100%  step 300", "\0"))
+    lines = capsys.readouterr().out.splitlines()
+    assert [int(line.split()[2]) for line in lines if " step " in line] == list(range(25, 301, 25))
+    assert lines[-1] == "6 of 6 epochs are done"
 
 
 def test_a_cancelled_run_resumes_to_the_weights_of_a_whole_one(tmp_path):

@@ -3,8 +3,10 @@
 import os
 import pkgutil
 import random
+import signal
 import subprocess
 import sys
+import tempfile
 import textwrap
 from types import SimpleNamespace
 
@@ -13,7 +15,7 @@ import pytest
 import torch
 from click.testing import CliRunner
 from torch import nn
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, default_collate
 
 from hookloop import EngineError, Mean, Recipe, Stage, hookimpl
 from hookloop.cli import main
@@ -212,6 +214,17 @@ def test_state_that_a_resume_loses_is_named(in_this_process, changes, phrases):
     says(answer("resumed", changes), "FAULT", *phrases)
 
 
+@pytest.mark.parametrize(("noise", "verdict"), [(0, "ok"), (1, "FAULT")])
+def test_persistent_workers_are_resumed_in_a_later_epoch(in_this_process, noise, verdict):
+    def collate(items):
+        inputs, labels = default_collate(items)
+        return inputs + noise * random.random(), labels
+
+    options = {"num_workers": 1, "persistent_workers": True, "multiprocessing_context": "fork"}
+    text = answer("resumed", lambda: {"train_data": DataLoader(points(64), 8, collate_fn=collate, **options)})
+    says(text, verdict, "in epoch 2")
+
+
 def test_state_that_cannot_be_saved_is_an_error(in_this_process):
     class Hoarder:
         name = "hoarder"
@@ -235,6 +248,11 @@ def with_spare(frozen=False):
     return {"model": model}
 
 
+def with_a_plain_list():
+    extra = [nn.Linear(5, 5, bias=False)]
+    return {"step": lambda model, batch: summed(model, (extra[0](batch[0]), batch[1]))}
+
+
 def with_zero_start():
     model = network()
     nn.init.zeros_(model[4].weight)  # as in LoRA, what comes before gets no gradient at first
@@ -247,6 +265,8 @@ def with_zero_start():
         (with_spare, "FAULT", "No gradient in 6 updates: 0.spare.weight, 0.spare.bias."),
         (lambda: with_spare(frozen=True), "expected", "Frozen: 0.spare.weight"),
         (with_zero_start, "ok", "All 4"),
+        (with_a_plain_list, "FAULT", "neither trained nor saved: one of shape (5, 5)."),
+        (lambda: {"schedule": lambda: 0.0}, "FAULT", "No weight has changed"),
         (
             lambda: {"optimizer": lambda m: torch.optim.SGD(m[4].parameters())},
             "FAULT",
@@ -301,8 +321,35 @@ def test_parts_lose_their_padding_if_the_step_needs_that():
     says(split(lambda: {"step": step, "train_data": sequences()}), "ok")
 
 
+def without_lengths():
+    """Padded as a tokenizer pads."""
+    return [{"x": b["x"], "mask": torch.arange(b["x"].shape[1]) < b["x_len"][:, None]} for b in sequences()]
+
+
+@pytest.mark.parametrize("data", [sequences, without_lengths])
+@pytest.mark.parametrize(
+    ("reduce", "verdict", "phrase"),
+    [
+        (lambda losses, mask: Mean((losses * mask).sum(), mask.sum()), "ok", "rounding"),
+        (lambda losses, mask: (losses * mask).sum(1).mean(), "expected", "plain mean"),
+        (lambda losses, mask: (losses * mask).mean(), "FAULT", "should be a Mean"),
+        (lambda losses, mask: Mean((losses * mask).sum(), mask.numel()), "FAULT", "includes the padding"),
+        (lambda losses, mask: Mean(losses.sum(), mask.sum()), "expected", "sees the padding"),
+    ],
+)
+def test_padding_must_not_count(data, reduce, verdict, phrase):
+    def step(model, batch):
+        return reduce(model(batch["x"]).square().sum(-1), batch["x"].any(-1))
+
+    says(split(lambda: {"step": step, "train_data": data()}), verdict, phrase)
+
+
 def of_sizes(*sizes):
     return [points(size).tensors for size in sizes]
+
+
+def noisy(step, draw):
+    return lambda model, batch: step(model, (batch[0] + draw(batch[0]), batch[1]))
 
 
 class Centred(nn.Module):
@@ -329,10 +376,14 @@ class LossOnlyInTraining(nn.Sequential):
             "BatchNorm",
         ),
         (lambda: {"model": LossOnlyInTraining(*network())}, "expected", "dropout"),
+        (lambda: {"step": noisy(summed, torch.randn_like)}, "expected", "noise"),
+        (lambda: {"step": noisy(summed, lambda x: torch.randint(3, x.shape))}, "expected", "noise"),
+        (lambda: {"step": noisy(lambda m, b: summed(m, b).total, torch.rand_like)}, "FAULT", "no count"),
+        (lambda: {"step": noisy(summed, lambda x: torch.randperm(len(x))[:, None])}, "unchecked", "random"),
         (
-            lambda: {"step": lambda m, b: summed(m, (b[0] + torch.randn_like(b[0]), b[1]))},
-            "expected",
-            "random numbers",
+            lambda: {"model": network().insert(0, nn.TransformerEncoderLayer(5, 1, 8))},
+            "FAULT",
+            "batch_first is False in 0.self_attn",
         ),
         (lambda: {"train_data": of_sizes(1, 1)}, "unchecked", "two examples"),
         (lambda: {"step": lambda m, b: summed(m, (b[0].view(8, 5), b[1]))}, "unchecked", "invalid for input"),
@@ -355,28 +406,47 @@ def cancelling():
     return model
 
 
+def overflowing():
+    return network().insert(1, Scaled(lambda _: 1e6)).insert(2, nn.LayerNorm(12))
+
+
+def underflowing():
+    return nn.Sequential(nn.Linear(5, 4), Scaled(lambda _: 1e-8))
+
+
 @pytest.mark.parametrize(
     ("model", "plugin", "phrases"),
     [
         (cancelling, Amp, ["the output of 1 is off", "autocast"]),
         (cancelling, Bf16, ["the output of 1 is off", "keep_modules"]),
-        (lambda: network().insert(1, Scaled(lambda _: 1e6)).insert(2, nn.LayerNorm(12)), lambda: Amp(dtype="float16"),
-         ["loss is not finite", "the output of 1 is not finite"]),
-        (lambda: nn.Sequential(nn.Linear(5, 4), Scaled(lambda _: 1e-8)), lambda: Amp(dtype="float16", scaler=False),
-         ["has become zero in 0"]),
+        (overflowing, lambda: Amp(dtype="float16"), ["loss is not finite", "the output of 1 is not finite"]),
+        (underflowing, lambda: Amp(dtype="float16", scaler=False), ["has become zero in 0"]),
     ],
-)  # fmt: skip
+)
 def test_the_module_that_low_precision_breaks_is_named(model, plugin, phrases):
     says(precision(lambda: {"model": model(), "plugins": [plugin()]}), "FAULT", *phrases)
 
 
+def test_a_gradient_that_any_rounding_moves_is_no_fault():
+    def deep():
+        blocks = [each for _ in range(16) for each in (nn.Linear(32, 32), nn.BatchNorm1d(32), nn.ReLU())]
+        head = [nn.Linear(32, 4), Scaled(lambda _: 0.1)]
+        return nn.Sequential(nn.Linear(5, 32), *blocks, *head)
+
+    text = precision(lambda: {"model": deep(), "plugins": [Amp()], "train_data": of_sizes(256)})
+    says(text, "expected", "merely rounded")
+
+
 RECIPE = """
+    import signal
     import torch
     from hookloop import Mean, Recipe
 
     ORDER = torch.Generator().manual_seed(1)  # would differ between two runs in one process
 
-    def recipe(ordered: bool = True, broken: bool = False):
+    def recipe(ordered: bool = True, broken: bool = False, terminated: bool = False):
+        if terminated:
+            signal.raise_signal(signal.SIGTERM)
         letters = set("abcdefghijklmnopqrstuvwxyz")
         data = torch.tensor([[ord(each) / 100] for each in (sorted(letters) if ordered else letters)])
         loader = torch.utils.data.DataLoader(data, 2, shuffle=True, generator=ORDER)
@@ -409,6 +479,15 @@ def test_a_users_exception_keeps_its_traceback(command):
     result = command("my recipe.py", "--set", "broken=true")
     assert result.exit_code == 1 and 'my recipe.py", line' in result.output and "KeyError" in result.output
     assert "hookloop_inspect" not in result.output
+
+
+def test_sigterm_leaves_no_checkpoint_behind(in_this_process, command, tmp_path, monkeypatch):
+    (tmp_path / "scratch").mkdir()
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "scratch"))
+    before = signal.getsignal(signal.SIGTERM)
+    result = command("my recipe.py", "--set", "terminated=true")
+    assert result.exit_code == 143 and not list(tmp_path.glob("scratch/hookloop-*"))
+    assert signal.getsignal(signal.SIGTERM) == before
 
 
 def test_a_wrong_option_is_wrong_usage(command):

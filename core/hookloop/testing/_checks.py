@@ -1,5 +1,6 @@
 """The checks. Each raises `Fault` with what it found, and its docstring says what to change."""
 
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -38,10 +39,8 @@ def registers(subject: Subject) -> None:
     first, second = subject.trial().plugin, subject.make()
     if first is second:
         raise Fault("the function gave the same instance twice; it has to make a new one")
-    members = [getattr(type(first), name, None) for name in dir(first)] + list(
-        getattr(first, "__dict__", {}).values()
-    )
-    if not any(hasattr(member, "hookloop_impl") for member in members):
+    members = [inspect.getattr_static(first, name, None) for name in dir(first)]
+    if not any(hasattr(getattr(member, "__func__", member), "hookloop_impl") for member in members):
         raise Fault(f"it has none of the hooks {', '.join(HOOKS)}")
 
 
@@ -84,13 +83,27 @@ def _class_state(plugin: object) -> str:
 def order(subject: Subject) -> None:
     """Plugins of one stage run in the order of their names. Change gradients only at `Stage.NOISE` or
     later: at `UNSCALE` they may still be scaled, and `INSPECT` is for reading."""
-    early, late = Scaler("(scaler)"), Scaler("{scaler}")
+    scales = not _replays(subject)  # the engine refuses a replay beside a scaler
+    early, late = Scaler("(scaler)", scales), Scaler("{scaler}", scales)
     first = results(subject.trial(before=[early]).outcome())
     last = results(subject.trial(after=[late]).outcome())
     read = "the gradients that the other one read"
     require_same(
         first | {read: early.seen}, last | {read: late.seen}, "running after or before another plugin"
     )
+
+
+def _replays(subject: Subject) -> bool:
+    """Whether the plugin runs windows again, through the closure."""
+    calls = []
+
+    def counted(model: nn.Module, batch: Batch) -> Any:
+        calls.append(batch)
+        return classify(model, batch)
+
+    trial = subject.trial(step=counted, eval_data=None)
+    trial.train()
+    return len(calls) > trial.engine.run.global_train_step
 
 
 def generators(subject: Subject) -> None:
@@ -170,19 +183,13 @@ def optimizers(subject: Subject) -> None:
     def halves(model: nn.Sequential) -> list[torch.optim.Optimizer]:
         return [optimizer(model[:2]), optimizer(model[2:])]
 
-    def counted(model: nn.Module, batch: Batch) -> Any:
-        calls.append(model.training)
-        return classify(model, batch)
-
-    calls: list[bool] = []
     with may_refuse():
-        trial = subject.trial(optimizer=halves, step=counted)
+        trial = subject.trial(optimizer=halves)
     initial, two = trial.weights(), results(trial.outcome())
     one = results(subject.trial().outcome())
     if differences(one, two, tolerance=1e-4):
         # A plugin that draws numbers for each optimizer, or replays the window, may well get other results.
-        replays = sum(calls) > trial.engine.run.global_train_step
-        if not replays and not differences(one, results(subject.trial(seed=1).outcome())):
+        if not _replays(subject) and not differences(one, results(subject.trial(seed=1).outcome())):
             require_same(one, two, "splitting the parameters over two equal optimizers", tolerance=1e-4)
         if still := set(differences(initial, one[WEIGHTS])) - set(differences(initial, two[WEIGHTS])):
             raise Fault(f"with two optimizers, {min(still)} is never updated")

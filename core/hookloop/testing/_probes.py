@@ -27,11 +27,13 @@ class Scaler:
     """Scales gradients by a power of two until `UNSCALE`, and reads them at `INSPECT`."""
 
     name: str
+    scales: bool
     seen: list[list[Tensor]] = field(default_factory=list)
 
     @hookimpl(wrapper=True)
     def backward(self, loss: Tensor) -> Wrapper:
-        loss.register_hook(lambda gradient: gradient * 16)
+        if self.scales:
+            loss.register_hook(lambda gradient: gradient * 16)
         return (yield)
 
     @hookimpl
@@ -42,7 +44,8 @@ class Scaler:
         def inspect(step: Step, parameters: list[nn.Parameter]) -> None:
             self.seen.append([gradient.clone() for gradient in _gradients(parameters)])
 
-        return [(Stage.UNSCALE, unscale), (Stage.INSPECT, inspect)]
+        reads: Transforms = [(Stage.INSPECT, inspect)]
+        return [(Stage.UNSCALE, unscale), *reads] if self.scales else reads
 
 
 def _gradients(parameters: list[nn.Parameter]) -> list[Tensor]:

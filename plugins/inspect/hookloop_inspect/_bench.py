@@ -17,11 +17,14 @@ from torch import Tensor, nn
 from hookloop import Engine, Event, Recipe, Run, Stage, Step, hookimpl, map_tensors
 
 from ._marks import dense, random_streams, tensors_in
+from ._noise import SharedNoise
 from ._trial import parameter_names
 
 PRECISION_PLUGINS = ("amp", "bf16")
 BATCH_NORM = nn.modules.batchnorm._BatchNorm
 _SAMPLE = 4096
+
+Picker = Callable[[nn.Module], bool]
 
 
 @dataclass
@@ -36,8 +39,13 @@ class Measurement:
     """Whether the step drew from a global generator."""
 
     @property
+    def tolerance(self) -> float:
+        """The share of the gradient that another order of additions can change."""
+        return max(3e-4, 4 * self.epsilon)
+
+    @property
     def finite(self) -> bool:
-        return math.isfinite(self.loss) and all(each.isfinite().all() for each in self.gradient.values())
+        return math.isfinite(self.loss) and all(each.sum().isfinite() for each in self.gradient.values())
 
 
 def dot(one: dict[str, Tensor], other: dict[str, Tensor]) -> float:
@@ -47,8 +55,8 @@ def dot(one: dict[str, Tensor], other: dict[str, Tensor]) -> float:
 def distance(found: dict[str, Tensor], reference: dict[str, Tensor]) -> float:
     """The L2 norm of the difference. A missing tensor is one of zeros."""
     zero = torch.zeros(())
-    gaps = [found.get(name, zero).double() - reference.get(name, zero).double() for name in found | reference]
-    return math.hypot(*[float(gap.norm()) for gap in gaps])
+    gaps = (found.get(name, zero) - reference.get(name, zero) for name in found | reference)
+    return math.sqrt(sum(float(gap.square_().sum()) for gap in gaps))  # norm() adds less exactly
 
 
 class Bench:
@@ -65,10 +73,11 @@ class Bench:
         self._engine([taker], step=lambda model, batch: None, accumulate=count).train()
         return taker.batches
 
-    def measure(
-        self, batches: Sequence[Any], *, switch_off: Callable[[nn.Module], bool], low: bool = False
-    ) -> Measurement:
-        """One window of these batches, with the modules that `switch_off` picks in eval mode."""
+    def measure(self, batches: Sequence[Any], *, switch_off: Picker, low: bool = False) -> Measurement:
+        """One window of these batches, with the modules that `switch_off` picks in eval mode.
+
+        It runs in float32, or with `low` under the recipe's amp and bf16.
+        """
         model = self.recipe.model
         probe = _Probe(partial(_switched_off, model, switch_off))
 
@@ -76,7 +85,8 @@ class Bench:
             # Seeded for each batch, so that a part draws the same alone as in a window.
             self._reseed()
             before = random_streams(probe.device)
-            result = self.recipe.step(model, batch)
+            with SharedNoise():
+                result = self.recipe.step(model, batch)
             after = random_streams(probe.device)
             probe.found.random |= any(before[name].distance(after[name]) for name in before)
             return result
@@ -120,7 +130,7 @@ def _hookable(model: nn.Module) -> list[tuple[str, nn.Module]]:
 
 
 @contextmanager
-def _switched_off(model: nn.Module, picks: Callable[[nn.Module], bool]) -> Iterator[None]:
+def _switched_off(model: nn.Module, picks: Picker) -> Iterator[None]:
     changes: list[tuple[nn.Module, str, Any]] = [
         # cuDNN has no backward for an RNN in eval mode.
         (each, "dropout", 0.0) if isinstance(each, nn.RNNBase) else (each, "training", False)
@@ -179,14 +189,16 @@ class _Probe:
 
     def _take(self, step: Step, parameters: list[nn.Parameter]) -> None:
         gradients = {self._names[each]: dense(each.grad) for each in parameters if each.grad is not None}
-        self.found.gradient = {name: each.to("cpu", copy=True) for name, each in gradients.items()}
+        self.found.gradient = {
+            name: each.to("cpu", torch.promote_types(each.dtype, torch.float32), copy=True)
+            for name, each in gradients.items()
+        }
         step.skip("only measured")
 
     @hookimpl
     def report(self, run: Run, event: Event) -> None:
         if event.kind == "step":
             self.found.loss = event.metrics.get("loss", math.nan)
-            if self.found.finite or not math.isfinite(
-                self.found.loss
-            ):  # no loss scale mends the forward pass
+            # Only an overflow in backward is worth another try: no loss scale mends the forward pass.
+            if self.found.finite or not math.isfinite(self.found.loss):
                 run.request_stop()

@@ -2,6 +2,7 @@
 
 import shlex
 import shutil
+import signal
 import sys
 import textwrap
 from importlib.util import find_spec
@@ -38,6 +39,9 @@ def verify(job: Job, updates: int) -> None:
     """
     from ._verify import findings
 
+    # Leaving by an exception removes the trials' checkpoints, which may be large.
+    before = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    click.get_current_context().call_on_close(lambda: signal.signal(signal.SIGTERM, before))
     verdicts = []
     for question, finding in findings(job, updates):
         _show(question, finding)

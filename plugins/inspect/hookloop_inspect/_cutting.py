@@ -38,5 +38,29 @@ def cut(batch: Any, start: int, stop: int, *, trim: bool = False) -> Any:
     return part
 
 
+def less_padded(part: Any, batches: list[Any]) -> Any:
+    """The part with as much of its padding cut off as can be told for sure, or None if that is none."""
+    tensors, size = tensors_in(part), size_of(part)
+    trimmed = cut(part, 0, size, trim=True)
+    if shapes(trimmed) != shapes(part):
+        return trimmed
+    # Without lengths: the tensors whose width varies between batches, if all their rows end in one value.
+    widths = [{shape[1:2] for shape in each} for each in zip(*map(shapes, batches), strict=False)]
+    padded = {each for each, seen in zip(tensors, widths, strict=False) if len(seen) > 1}
+    spare = min(map(_constant_columns, padded), default=0) - 1
+    if size < 2 or spare < 1:
+        return None
+    return map_tensors(lambda each: each[:, :-spare].contiguous() if each in padded else each, part)
+
+
+def shapes(batch: Any) -> tuple[tuple[int, ...], ...]:
+    return tuple(tuple(each.shape) for each in tensors_in(batch))
+
+
+def _constant_columns(tensor: Tensor) -> int:
+    constant = (tensor == tensor[:1, -1:]).transpose(0, 1).flatten(1).all(1)
+    return int(constant.flip(0).cumprod(0).sum())
+
+
 def _is_column(value: Any, size: int) -> bool:
     return type(value) in (list, tuple) and len(value) == size and not tensors_in(value)

@@ -49,7 +49,7 @@ _RESUMED = {
     "state_dict.",
     "gradient": f"a plugin or a gradient hook keeps state that is not saved. {_PLUGIN}",
     "weights": f"the optimizer or a plugin keeps state that is not saved. {_PLUGIN}",
-    "evaluation": "the model, a plugin or the evaluation data keeps state that is not saved.",
+    "evaluation": "the model, the step, a plugin or the evaluation data keeps state that is not saved.",
     "end": f"a plugin that stops the run keeps state that is not saved. {_PLUGIN}",
 }
 

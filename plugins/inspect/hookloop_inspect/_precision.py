@@ -2,6 +2,8 @@
 
 import math
 from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from torch import Tensor, nn
@@ -12,6 +14,8 @@ from ._finding import Finding, Verdict, listing, percent
 # bfloat16 keeps 8 bits, so each operation is off by up to 0.4%. These are far beyond what that adds up to.
 _MOST_IN_LOSS, _MOST_IN_GRADIENT, _MOST_IN_OUTPUT = 0.05, 0.3, 0.1
 _NEGLIGIBLE = 1e-4  # of the whole gradient: that of a bias before a normalisation is nothing but rounding
+_MARGIN = 3  # low precision rounds the activations as well as the weights
+_CLOSE = "The modules' outputs are close, so it arises in the loss or in backward."
 
 
 def check(bench: Bench, batches: list[Any]) -> Finding:
@@ -25,13 +29,15 @@ def check(bench: Bench, batches: list[Any]) -> Finding:
         return Finding(
             Verdict.UNCHECKED, "In float32, the first batches give no gradient that is finite and not zero."
         )
+    with _rounded(bench.recipe.model):
+        control = bench.measure([batch], switch_off=_is_random)
+    sensitivity = distance(control.gradient, exact.gradient) / norm
     low = bench.measure([batch], switch_off=_is_random, low=True)
+    astray = _first_astray(low, exact, control)
     under = f"Under {' and '.join(bench.precision)}"
     if not low.finite:
         what = "gradient" if math.isfinite(low.loss) else "loss"
-        return Finding(
-            Verdict.FAULT, f"{under} the {what} is not finite.", _first_astray(low, exact), _advice(bench)
-        )
+        return Finding(Verdict.FAULT, f"{under} the {what} is not finite.", astray or _CLOSE, _advice(bench))
 
     in_loss = abs(low.loss - exact.loss) / max(abs(exact.loss), 0.1)
     in_gradient = distance(low.gradient, exact.gradient) / norm
@@ -48,11 +54,28 @@ def check(bench: Bench, batches: list[Any]) -> Finding:
         lines.append(f"The gradient has become zero in {listing(vanished)}.")
     elif in_loss <= _MOST_IN_LOSS and in_gradient <= _MOST_IN_GRADIENT:
         return Finding(Verdict.EXPECTED, *lines, "That is the rounding of low precision.")
-    elif exact.random:
-        return Finding(
-            Verdict.EXPECTED, *lines, "The step draws random numbers, which differ between dtypes."
+    elif in_loss <= _MOST_IN_LOSS and in_gradient <= _MARGIN * sensitivity and not astray:
+        cause = (
+            f"The model is that sensitive, as deep ReLU networks are at first: in float32 its gradient "
+            f"moves by {percent(sensitivity)} when the weights are merely rounded to bfloat16."
         )
-    return Finding(Verdict.FAULT, *lines, _first_astray(low, exact), _advice(bench))
+        return Finding(Verdict.EXPECTED, *lines, cause)
+    elif exact.random:
+        cause = "The step draws random numbers even in eval mode, and they may differ between dtypes."
+        return Finding(Verdict.UNCHECKED, *lines, astray, cause)
+    return Finding(Verdict.FAULT, *lines, astray or _CLOSE, _advice(bench))
+
+
+@contextmanager
+def _rounded(model: nn.Module) -> Iterator[None]:
+    weights = {each: each.data for each in model.parameters() if each.is_floating_point()}
+    for weight, exact in weights.items():
+        weight.data = exact.bfloat16().to(exact.dtype)
+    try:
+        yield
+    finally:
+        for weight, exact in weights.items():
+            weight.data = exact
 
 
 def _is_random(module: nn.Module) -> bool:
@@ -67,18 +90,22 @@ def _by_module(gradient: dict[str, Tensor]) -> dict[str, dict[str, Tensor]]:
     return modules
 
 
-def _first_astray(low: Measurement, exact: Measurement) -> str:
-    for name, found in low.outputs.items():
-        if (wanted := exact.outputs.get(name)) is None or wanted.shape != found.shape:
-            continue
-        found, wanted = found[wanted.isfinite()], wanted[wanted.isfinite()]  # masks hold infinities
-        if not found.isfinite().all():
+def _first_astray(low: Measurement, exact: Measurement, control: Measurement) -> str:
+    for name in low.outputs:
+        error = _output_error(name, low, exact)
+        if not math.isfinite(error):
             return f"First difference: the output of {name} is not finite."
-        if (size := float(wanted.norm())) and (
-            error := float((found - wanted).norm()) / size
-        ) > _MOST_IN_OUTPUT:
+        if error > max(_MOST_IN_OUTPUT, _MARGIN * _output_error(name, control, exact)):
             return f"First difference: the output of {name} is off by {percent(error)}."
-    return "The modules' outputs are close, so it arises in the loss or in backward."
+    return ""
+
+
+def _output_error(name: str, measured: Measurement, exact: Measurement) -> float:
+    found, wanted = measured.outputs.get(name), exact.outputs.get(name)
+    if found is None or wanted is None or wanted.shape != found.shape:
+        return 0.0
+    found, wanted = found[wanted.isfinite()].double(), wanted[wanted.isfinite()].double()  # masks hold -inf
+    return float((found - wanted).norm()) / (float(wanted.norm()) or 1.0)
 
 
 def _advice(bench: Bench) -> str:

@@ -51,6 +51,8 @@ class Record:
     frozen: list[str] = field(default_factory=list)
     unowned: list[str] = field(default_factory=list)
     """Parameters that require a gradient and are in no optimizer."""
+    strays: list[str] = field(default_factory=list)
+    """Parameters that the loss depends on, and that are not even in the model."""
 
     def extend(self, resumed: Self) -> None:
         if resumed.late_evaluation:

@@ -1,7 +1,6 @@
 """Whether a window of two parts of a batch gives that batch's gradient, as accumulation and ranks assume."""
 
 import math
-from collections.abc import Callable
 from contextlib import suppress
 from functools import cached_property
 from typing import Any
@@ -9,16 +8,17 @@ from typing import Any
 import numpy as np
 from torch import Tensor, nn
 
-from ._bench import BATCH_NORM, Bench, Measurement, distance, dot
-from ._cutting import cut, is_batch_first, size_of
+from . import _padding
+from ._bench import BATCH_NORM, Bench, Measurement, Picker, distance, dot
+from ._cutting import cut, is_batch_first, shapes, size_of
 from ._finding import Finding, Verdict, listing, percent
-from ._marks import tensors_in
 
-Picker = Callable[[nn.Module], bool]
-
-_ROUNDING = 3e-4
 _DROPOUT = (nn.modules.dropout._DropoutNd, nn.MultiheadAttention, nn.RNNBase)
 _USE_MEAN = "Return Mean(total, count): the loss summed over tokens or examples, and their number."
+_PLAIN_MEAN = (
+    "That holds for equal halves only: the loss is a plain mean, so batches weigh alike. "
+    "This is right while all are of one size; a smaller last one weighs too much."
+)
 
 
 def check(bench: Bench, batches: list[Any]) -> Finding:
@@ -26,28 +26,51 @@ def check(bench: Bench, batches: list[Any]) -> Finding:
     if not usable:
         return Finding(Verdict.UNCHECKED, "No batch has two examples along its first dimension.")
     switch_off = _calming(bench, usable[0][0])
+    padding = _padding.effect(bench, batches, switch_off)
     # Halves first: a plain mean over examples passes that, and one over tokens does not.
     trials = [(batch, size // 2, size // 2 * 2) for batch, size in usable]
     trials += [(batch, max(size // 4, 1), size) for batch, size in usable if size > 2][:1]
-    errors = []
+    errors, notes = [], []
     for batch, at, end in trials:
         split = _Split(bench, batch, at, end, switch_off)
-        if split.error > split.tolerance:
-            return _explain(split, batches)
-        errors += [split.error] * math.isfinite(split.error)
+        if split.error <= split.tolerance:
+            errors.append(split.error)
+        elif split.error > split.tolerance:  # and not NaN
+            share = at / end
+            if not (errors and _weigh_alike(batches, padding) and split.is_made_with(share, 1 - share)):
+                return _explain(split)
+            notes += [_PLAIN_MEAN, _USE_MEAN]
     if not errors:
         return Finding(Verdict.UNCHECKED, "The first batches give no gradient that is finite and not zero.")
+    if padding and padding.verdict is Verdict.FAULT:
+        return Finding(Verdict.FAULT, *padding.lines, _USE_MEAN)
 
     agrees = f"agrees to {max(errors):.1g}, which is rounding."
+    lines = [f"It {agrees}"]
+    if reasons := _training_noise(bench, usable[0][0]):
+        lines = [
+            f"In training it differs, since {' and '.join(reasons)}.",
+            f"With that held still it {agrees}",
+        ]
+    notes += padding.lines if padding else []
+    return Finding(Verdict.EXPECTED if reasons or notes else Verdict.OK, *lines, *notes)
+
+
+def _weigh_alike(batches: list[Any], padding: Finding | None) -> bool:
+    """Whether a mean that is right for equal halves is over as many values in every batch."""
+    full = batches[:-1] or batches  # the last of a short epoch may be smaller
+    if padding and padding.verdict is Verdict.OK:
+        return len(set(map(size_of, full))) == 1
+    return len(set(map(shapes, full))) == 1
+
+
+def _training_noise(bench: Bench, batch: Any) -> list[str]:
     reasons = []
-    if bench.measure([usable[0][0]], switch_off=lambda module: False).random:
+    if bench.measure([batch], switch_off=lambda module: False).random:
         reasons.append("dropout or other noise is drawn afresh")
     if norms := [name for name, each in _batch_norms(bench).items() if each.training]:
         reasons.append(f"BatchNorm ({listing(norms, 3)}) takes its statistics from each part")
-    if not reasons:
-        return Finding(Verdict.OK, f"It {agrees}")
-    differs = f"In training it differs, since {' and '.join(reasons)}."
-    return Finding(Verdict.EXPECTED, differs, f"In eval mode it {agrees}")
+    return reasons
 
 
 def _calming(bench: Bench, batch: Any) -> Picker:
@@ -74,7 +97,7 @@ class _Split:
             self.trim = True
             self.whole, self.window = self.measure((0, end)), self.measure((0, at), (at, end))
         self.error = self.off_by(self.window.gradient)
-        self.tolerance = max(_ROUNDING, 4 * self.whole.epsilon)
+        self.tolerance = self.whole.tolerance
 
     def measure(self, *spans: tuple[int, int]) -> Measurement:
         parts = [cut(self.batch, *span, trim=self.trim) for span in spans]
@@ -109,22 +132,13 @@ class _Split:
         )
 
 
-def _explain(split: _Split, batches: list[Any]) -> Finding:
+def _explain(split: _Split) -> Finding:
     share = split.at / split.end
     if split.is_made_with(1, 1):
         return Finding(Verdict.FAULT, str(split), "Likely cause: the loss is a sum with no count.", _USE_MEAN)
     if split.is_made_with(share / 2, (1 - share) / 2):
         cause = "Likely cause: the total of the Mean is already a mean."
         return Finding(Verdict.FAULT, str(split), cause, _USE_MEAN)
-    # The last of a short epoch's batches may be smaller.
-    shapes = {tuple(each.shape for each in tensors_in(batch)) for batch in batches[:-1] or batches}
-    if len(shapes) == 1 and split.is_made_with(share, 1 - share):
-        return Finding(
-            Verdict.EXPECTED,
-            "Equal halves agree, and unequal parts do not: the loss is a plain mean, so batches weigh alike.",
-            "That is right while all are of one size; a smaller last one weighs too much.",
-            _USE_MEAN,
-        )
     if split.is_made_with(*split.best_factors()):
         return Finding(
             Verdict.FAULT,
@@ -139,8 +153,8 @@ def _explain(split: _Split, batches: list[Any]) -> Finding:
 def _explain_mixing(split: _Split) -> Finding:
     """No weighing of the parts' gradients gives the whole one."""
     if split.whole.random:
-        cause = "The step draws random numbers even in eval mode, and the parts get other ones."
-        return Finding(Verdict.EXPECTED, str(split), cause, "That would hide a mean that should be a Mean.")
+        cause = "The step draws random numbers even in eval mode, and they would hide a fault."
+        return Finding(Verdict.UNCHECKED, str(split), cause, "Switch them off when model.training is false.")
     if any(each.running_mean is None for each in _batch_norms(split.bench).values()):
         cause = "BatchNorm without running statistics takes them from each part."
         return Finding(Verdict.EXPECTED, str(split), cause)
@@ -150,6 +164,15 @@ def _explain_mixing(split: _Split) -> Finding:
         return Finding(Verdict.UNCHECKED, "The batch's tensors share no first dimension to cut along.")
     if split.off_by(split.measure((0, split.end)).gradient) > split.tolerance:
         return Finding(Verdict.UNCHECKED, "Even the whole batch gives another gradient each time.")
+    modules = split.bench.recipe.model.named_modules()
+    if time_first := [name for name, each in modules if getattr(each, "batch_first", None) is False]:
+        return Finding(
+            Verdict.FAULT,
+            str(split),
+            f"Likely cause: batch_first is False in {listing(time_first, 3)}, so the batch's first dimension "
+            "is taken for time.",
+            "If your batches do have time first, this is no fault: the split went along the wrong dimension.",
+        )
     return Finding(
         Verdict.FAULT,
         str(split),

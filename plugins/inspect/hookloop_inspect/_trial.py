@@ -1,10 +1,10 @@
 """A few updates of the user's recipe in the real engine, with a plugin that takes notes."""
 
+import copy
 import dataclasses
 import logging
 import sys
 from collections.abc import Iterator, Mapping
-from contextlib import suppress
 from itertools import islice
 from logging.handlers import BufferingHandler
 from pathlib import Path
@@ -48,6 +48,16 @@ def _owned(run: Run) -> list[torch.nn.Parameter]:
     ]
 
 
+def _parameters_behind(loss: torch.Tensor) -> Iterator[torch.nn.Parameter]:
+    waiting, seen = [loss.grad_fn], set()
+    while waiting:
+        if (node := waiting.pop()) is not None and node not in seen:
+            seen.add(node)
+            waiting += [earlier for earlier, _ in node.next_functions]
+            if isinstance(leaf := getattr(node, "variable", None), torch.nn.Parameter):
+                yield leaf
+
+
 def train(job: Job, folder: Path, updates: int, windows: int | None = None) -> Record:
     """Train until so many updates have been made, or for so many windows."""
     recipe = _shortened(build(job), updates)
@@ -77,12 +87,25 @@ def _shortened(recipe: Recipe, updates: int) -> Recipe:
         changes = {"eval_data": heads, "eval_every": 1 if heads else None}
     data: Any = recipe.train_data
     several = recipe.epochs > 1 if recipe.epochs else recipe.max_updates is not None
-    # Data that keeps its position or its workers cannot be cut short behind the engine's back.
-    if several and not hasattr(data, "state_dict") and not getattr(data, "persistent_workers", False):
-        with suppress(Exception):  # a stream has no length, and perhaps no next epoch
-            if len(data) > (batches := max(updates // 2, 1) * recipe.accumulate):
-                changes["train_data"] = _ShortEpochs(data, batches)
+    # Data that keeps its position cannot be cut short behind the engine's back.
+    if several and not hasattr(data, "state_dict"):
+        changes["train_data"] = _with_short_epochs(data, max(updates // 2, 1) * recipe.accumulate)
     return dataclasses.replace(recipe, **changes)
+
+
+def _with_short_epochs(data: Any, batches: int) -> Any:
+    try:
+        if len(data) <= batches:
+            return data
+    except Exception:  # a stream has no length, and perhaps no next epoch
+        return data
+    if not getattr(data, "persistent_workers", False):
+        return _ShortEpochs(data, batches)
+    # The engine has to see this loader as it is, so its sampler is cut short instead.
+    if data.batch_sampler is not None:
+        data = copy.copy(data)
+        vars(data)["batch_sampler"] = _ShortEpochs(data.batch_sampler, batches)
+    return data
 
 
 class _Head:
@@ -136,6 +159,14 @@ class _Notes:
         result = yield
         parts.setdefault("input", {}).update(marks(step.batch, name))
         return result
+
+    @hookimpl(wrapper=True)
+    def backward(self, loss: torch.Tensor) -> Any:
+        for parameter in _parameters_behind(loss):
+            if parameter not in self._names:
+                self._names[parameter] = f"one of shape {tuple(parameter.shape)}"
+                self.record.strays.append(self._names[parameter])
+        return (yield)
 
     def _note_gradients(self, step: Step, parameters: list[torch.nn.Parameter]) -> None:
         assert self._window

@@ -30,10 +30,20 @@ def check(record: Record) -> Finding:
             f"In no optimizer: {listing(record.unowned)}.",
             "Give them to one, or freeze them with requires_grad_(False), which also spares their backward.",
         ]
+    if record.strays:
+        faults += [
+            f"Used by the loss, but neither trained nor saved: {listing(record.strays, 4)}.",
+            "Likely cause: modules in a plain list or dict, or made in forward. Use nn.ModuleList or "
+            "nn.ModuleDict; freeze a second model, such as a teacher, with requires_grad_(False).",
+        ]
     if zero:
         (notes if moved else faults).append(
             f"A gradient of exactly zero: {listing(zero)}. Look for dead units, a mask or a factor of zero."
         )
+    last = next(window.parts["weights"] for window in reversed(record.windows) if "weights" in window.parts)
+    changes = [last[name].distance(record.start[name]) for name in moved & last.keys() & record.start.keys()]
+    if changes and not any(changes):
+        faults.append(f"No weight has changed in {len(applied)} updates. Is the learning rate zero?")
     if record.frozen:
         notes.append(f"Frozen: {listing(record.frozen)}.")
     if faults or notes:
