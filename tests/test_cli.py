@@ -245,8 +245,10 @@ def test_a_finished_run_is_left_alone_until_epochs_is_raised():
     before = {path: path.read_bytes() for path in Path("run").rglob("*.*")}
     assert "finished" in engine("run", "--run-dir", "run", "--set", "lr=1").stderr
     assert {path: path.read_bytes() for path in Path("run").rglob("*.*")} == before
-    engine("run", "--run-dir", "run", "--set", "epochs=3")
-    assert saved_step("run") == 15
+    log = engine("run", "--run-dir", "run", "--set", "epochs=3").stderr
+    assert saved_step("run") == 15 and re.findall(r"warning: (.*);|changed setting", log) == [
+        "epochs changed from 2 to 3"
+    ]
 
 
 def test_saved_state_needs_its_plugin_or_no_plugin():
@@ -275,7 +277,9 @@ def test_dry_run_describes_the_run_and_writes_nothing():
     """
     recipe = write_recipe(".", code)
     flags = [*SCALER, "--plugin", "gradclip", "--dry-run", "--run-dir", "run"]
-    text = " ".join(engine("run", recipe, *flags).stdout.split())
+    result = engine("run", recipe, *flags)
+    text = " ".join(result.stdout.split())
+    assert "warning" not in result.stderr and "epoch 1/1" not in result.stderr
     assert "parameters 59 " in text and "4 batches, 4 updates" in text
     assert "16 sequences in 4 batches, 0.0% padding, 4 filtered" in text
     assert re.findall(r"\d (0\.\d+) #", text) == [

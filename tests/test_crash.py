@@ -42,6 +42,7 @@ class Stall:
     @hookimpl
     def pre_step(self, run, step):
         if step.mode == "train" and run.global_train_step >= float(os.environ.get("STALL", "inf")):
+            print('stalled', flush=True)
             time.sleep(600)
 
 
@@ -67,34 +68,43 @@ def outcome(run_dir):
     return (state["model"], state["optimizers"][0]["state"]), (state["plugins"], state["counters"], metrics)
 
 
+def kill_once(recipe, run_dir, aim, after, delay, stall):
+    """Start the command and kill it, `delay` seconds after it has saved step `after`. Says where it was."""
+    log = run_dir.with_name("log")
+    log.write_text("")
+    with launched("run", recipe, *FLAGS, "--run-dir", run_dir, log=log, STALL=str(stall)) as process:
+
+        def said(words):
+            return words in log.read_text()
+
+        def saving():
+            return any(run_dir.glob(f"checkpoints/.*.{process.pid}.tmp"))
+
+        def once(condition):
+            wait_until(lambda: condition() or said("stalled") or not process.is_alive(), pause=0.0005)
+
+        once(lambda: said("amp:"))
+        if aim != "resume":
+            once(lambda: said("run directory") and saved_step(run_dir) >= after)
+        if aim == "save":
+            once(saving)
+        time.sleep(delay)
+        os.kill(process.pid, signal.SIGKILL)
+        process.join()
+        assert process.exitcode == -signal.SIGKILL and not said("not exact"), log.read_text()
+        if saving():
+            return "while writing a checkpoint"
+        return "held" if said("stalled") else "in training" if said("run directory") else "while resuming"
+
+
 def test_sigkill_at_any_moment_changes_nothing(tmp_path):
-    recipe, run_dir, log = write_recipe(tmp_path, RECIPE), tmp_path / "killed", tmp_path / "log"
+    recipe, run_dir = write_recipe(tmp_path, RECIPE), tmp_path / "killed"
     chance, hits = random.Random(0), Counter()
-    for kill in range(KILLS):
-        log.write_text("")
-        before, stall = saved_step(run_dir), str((kill + 1) * BATCHES - 1)
-        with launched("run", recipe, *FLAGS, "--run-dir", run_dir, log=log, STALL=stall) as process:
-
-            def saving():
-                return any(run_dir.glob(f"checkpoints/.*.{process.pid}.tmp"))
-
-            def once(condition):
-                wait_until(lambda: condition() or not process.is_alive(), pause=0.0005)
-
-            aim = ("train", "save", "train", "resume", "train", "save")[kill % 6]
-            once(lambda: "amp:" in log.read_text())
-            if aim != "resume":
-                once(lambda: "run directory" in log.read_text())
-            if aim == "save":  # or the stall, if every save before it went by unseen
-                once(lambda: saving() or saved_step(run_dir) > before + 4)  # noqa: B023
-            time.sleep(chance.uniform(0, {"resume": 0.02, "train": 0.15, "save": 0.002}[aim]))
-            os.kill(process.pid, signal.SIGKILL)
-            process.join()
-            assert process.exitcode == -signal.SIGKILL and "not exact" not in log.read_text(), log.read_text()
-            began = "run directory" in log.read_text()
-            hits[
-                "while writing a checkpoint" if saving() else "in training" if began else "while resuming"
-            ] += 1
+    for kill in range(KILLS):  # one to an epoch, so that they spread over the run on any machine
+        aim = ("train", "save", "train", "resume", "train", "save")[kill % 6]
+        after = kill * BATCHES + chance.randint(-7, 4)
+        delay = chance.uniform(0, 0.002 if aim == "save" else 0.02)
+        hits[kill_once(recipe, run_dir, aim, after, delay, stall=(kill + 1) * BATCHES - 1)] += 1
 
     killed_at = saved_step(run_dir)
     assert 0 < killed_at < KILLS * BATCHES

@@ -145,7 +145,7 @@ def _check(key: str, value: Any) -> None:
 
 def _dotted(table: dict[str, Any]) -> dict[str, Any]:
     """TOML reads `amp.dtype = 1` as a table, and `"amp.dtype" = 1` as one key."""
-    flat = {}
+    flat: dict[str, Any] = {}
     for key, value in table.items():
         nested = isinstance(value, dict) and value and "." not in key
         flat |= {f"{key}.{inner}": item for inner, item in value.items()} if nested else {key: value}

@@ -53,6 +53,16 @@ def logging_to_stderr() -> Iterator[None]:
         logger.propagate = propagate
 
 
+@contextlib.contextmanager
+def warnings_only() -> Iterator[None]:
+    level = logger.level
+    logger.setLevel(max(level, logging.WARNING))
+    try:
+        yield
+    finally:
+        logger.setLevel(level)
+
+
 def hear_all_ranks() -> None:
     """While they start up, all ranks say the same. From then on a warning is about a rank's own batches."""
     logger.setLevel(min(logger.level, logging.WARNING))

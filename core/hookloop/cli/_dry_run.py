@@ -18,9 +18,12 @@ from .._errors import EngineError
 from .._feed import Feed, length, set_epoch
 from .._recipe import eval_sets
 from ..data import Batches
+from ._console import warnings_only
 
 _SCAN_SECONDS = 10
 _CURVE_UPDATES = 1_000_000
+_TRIAL_UPDATES = 2  # only the second forward has the optimizer's state beside it in memory
+_TRIAL_BATCHES = 30  # a loss scaler may skip the first few
 
 
 def describe(engine: Engine) -> None:
@@ -104,7 +107,7 @@ def _curve(engine: Engine, steps: int | None) -> Iterator[tuple[str, str]]:
             rates[update] = [float(group["lr"]) for each in run.optimizers for group in each.param_groups]
     run.updates = run.global_train_step = 0
     run.epoch, run.epoch_continuous = 1, 0.0 if provided else None
-    schedule.stepped = 1  # the schedulers are spent, so the trial's update must not step them
+    schedule.stepped = _TRIAL_UPDATES  # the schedulers are spent, so the trial must not step them
     yield (
         "learning rate",
         "constant" if total == 1 else "by update" + f", the first {total:,}" * (total != planned),
@@ -132,12 +135,14 @@ def _hooks(engine: Engine) -> Iterator[tuple[str, str]]:
 
 def _trial(engine: Engine, batch: Any) -> str:
     run, recipe = engine.run, engine.run.recipe
-    recipe.train_data, recipe.eval_data, recipe.eval_every = [batch], None, None
+    recipe.train_data, recipe.eval_data, recipe.eval_every = [batch] * _TRIAL_BATCHES, None, None
+    recipe.max_updates, recipe.accumulate = _TRIAL_UPDATES, 1
     recipe.epochs = run.epochs = 1
     engine._loop.feed = Feed(run, engine._loop.ranks)
     began = time.perf_counter()
-    loss = engine.train()[-1].get("train/loss", math.nan)
-    text = f"loss {loss:.4g}, {time.perf_counter() - began:.2f} s with warm-up"
+    with warnings_only():  # progress through this made-up epoch would mislead
+        loss = engine.train()[-1].get("train/loss", math.nan)
+    text = f"loss {loss:.4g} over {run.updates} updates, {time.perf_counter() - began:.2f} s with warm-up"
     if run.device.type == "cuda":
         text += f", peak memory {torch.cuda.max_memory_allocated(run.device) / 1e6:,.0f} MB"
-    return text + (", and the update was skipped" if run.skipped else "")
+    return text + (f"; {run.skipped} more were skipped" if run.skipped else "")

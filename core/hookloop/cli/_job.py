@@ -140,8 +140,8 @@ class Build:
         for key in [key for key in self._left if "." not in key]:
             if key in fields and key not in own:
                 replaced[key] = self._typed(key, self._left.pop(key), fields[key])
-            elif option := own.get(key, own.get("**")):
-                arguments[key] = self._typed(key, self._left.pop(key), option)
+            elif key in own or "**" in own:
+                arguments[key] = self._typed(key, self._left.pop(key), own.get(key) or own["**"])
             else:
                 flag = key in ("seed", "device", "run_dir", "time_limit")
                 hint = f"; it is not under [set], and its flag is --{key.replace('_', '-')}"

@@ -166,12 +166,14 @@ def _check_dropped(build: Build) -> None:
 
 def _record(config: Config, path: Path, *, write: bool) -> None:
     """Report what differs from the run's earlier settings, and keep the new ones."""
+    from .._settings import _FIELDS
+
     if saved := _saved(path):
         old, new = _flat(saved), _flat(config)
         # An option that comes or goes with its plugin is no news beside that.
         for key in sorted(old.keys() & new.keys() | saved.set.keys() ^ config.set.keys()):
             before, after = (repr(side[key]) if key in side else "unset" for side in (old, new))
-            if old.get(key) != new.get(key):
+            if old.get(key) != new.get(key) and key not in _FIELDS:  # the engine reports those
                 logger.warning("changed setting: %s was %s and is now %s", key, before, after)
     elif write and path.exists():
         copy = shutil.copy(path, path.with_suffix(f".{secrets.token_hex(2)}.toml"))
