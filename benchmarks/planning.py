@@ -1,19 +1,21 @@
-"""Time and memory of planning an epoch from given lengths: `python -m benchmarks.planning`."""
+"""Time and memory of planning an epoch from given lengths."""
 
-import argparse
 import time
 import tracemalloc
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import numpy as np
+import torch
 
 from hookloop.data import Batches
 
+from ._rounds import alternate, duration, show
 
-def plan(lengths: np.ndarray, order: str) -> int:
+
+def plan(lengths: np.ndarray) -> int:
     items = [{"audio": np.zeros(1, np.float32)}] * len(lengths)
-    return len(Batches(items, lengths=lengths, max_frames=20_000, max_seqs=200, order=order))
+    return len(Batches(items, lengths=lengths, max_frames=20_000, max_seqs=200, order="laplace"))
 
 
 def seconds(work: Callable[[], object]) -> float:
@@ -30,18 +32,10 @@ def peak_megabytes(work: Callable[[], object]) -> float:
     return peak / 1e6
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--sizes", type=int, nargs="+", default=[1_000_000, 10_000_000])
-    parser.add_argument("--orders", nargs="+", default=["laplace"])
-    options = parser.parse_args()
-    print(f"{'order':<16}{'sequences':>12}{'CPU seconds':>14}{'peak MB':>10}")
-    for order in options.orders:
-        for size in options.sizes:
-            work = partial(plan, np.random.default_rng(0).integers(50, 2000, size), order)
-            # Tracing slows the work down, so it gets a run of its own.
-            print(f"{order:<16}{size:>12,}{seconds(work):>14.2f}{peak_megabytes(work):>10.0f}", flush=True)
-
-
-if __name__ == "__main__":
-    main()
+def main(device: torch.device, rounds: int = 3, sizes: Sequence[int] = (1_000_000, 10_000_000)) -> None:
+    """Planning runs on the CPU, whatever the device."""
+    works = {f"{size:,}": partial(plan, np.random.default_rng(0).integers(50, 2000, size)) for size in sizes}
+    times = alternate({name: partial(seconds, work) for name, work in works.items()}, rounds)
+    # Tracing slows the work down, so it gets a run of its own.
+    rows = [[name, duration(times[name]), f"{peak_megabytes(work):.0f} MB"] for name, work in works.items()]
+    show("Planning a laplace epoch from given lengths", ["Sequences", "CPU time", "Peak memory"], rows)

@@ -237,6 +237,13 @@ def test_accounts_are_logged_once_a_pass(caplog):
     assert caplog.messages == [line, line]
 
 
+def test_a_filter_is_a_warning_once(caplog):
+    caplog.set_level(logging.INFO, "hookloop.data")
+    batches = Batches(ramps([1, 20]), max_len=10)
+    groups(batches, 1), groups(batches, 2)
+    assert [record.levelname for record in caplog.records] == ["WARNING", "INFO"]
+
+
 def test_values_of_every_kind():
     def item(n):
         return {
@@ -275,6 +282,14 @@ def test_items_without_sequences_and_sets_without_items():
     assert [b["n"].tolist() for b in Batches([{"n": n} for n in range(3)], max_seqs=2)] == [[0, 1], [2]]
     for empty in ([], iter([])):
         assert list(Batches(empty, max_frames={"x": 4}, length_key="x")) == []
+
+
+def test_raw_text_is_ordered_by_supplied_lengths_or_refused():
+    items = [{"text": "ccc"}, {"text": "a"}]
+    batches = Batches(items, order="sorted", lengths=[3, 1])
+    assert [batch["text"] for batch in batches] == [["a", "ccc"]] and batches.shapes() == [(2, 3)]
+    with pytest.raises(EngineError, match="order 'laplace' goes by length"):
+        list(Batches(items, order="laplace"))
 
 
 def test_hugging_face_datasets():
@@ -329,6 +344,7 @@ def test_a_length_key_that_says_something_else_is_not_overwritten():
         ({"length_key": "seq_tag"}, "length_key names 'seq_tag'"),
         ({"max_seqs": 0}, "max_seqs must be"),
         ({"partition": 0}, "partition must be"),
+        ({"partition": 2}, "partition=2 leaves epochs empty"),
         ({"workers": -1}, "workers must be"),
         ({"min_len": 5, "max_len": 4}, "min_len is above max_len"),
         ({"chunk": 4}, r"chunk must be \(size, step\)"),

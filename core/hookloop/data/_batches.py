@@ -107,7 +107,7 @@ class Batches:
         self._planned: tuple[int, Plan] | None = None
         self._stream: Stream | None = None
         self._position = _Position(epoch=1)
-        self._loaded = self._warned = False
+        self._loaded = self._warned_of_splits = self._warned_of_limits = False
         self._unfinished: list[_Position] = []
 
     def set_epoch(self, epoch: int) -> None:
@@ -175,8 +175,8 @@ class Batches:
         self._report(position.epoch)
         numbers = self._share(plan, position.batches)
         for parts in map_in_order(self._loader(), numbers, self._workers, torch.cuda.is_initialized()):
-            if len(parts) > 1 and not self._warned:
-                self._warned = True
+            if len(parts) > 1 and not self._warned_of_splits:
+                self._warned_of_splits = True
                 log.warning(
                     "items are longer than planned, so batches are split to stay within the budget and "
                     "there are more than len() says; supply lengths that no item exceeds, for every key"
@@ -242,7 +242,7 @@ class Batches:
             # Always as in the first epoch, or a resumed run would plan by other lengths than a whole one.
             self._tell_dataset(1)
             reader, given = Reader(self.dataset, self._seed, 1), check_lengths(self._given, self.dataset)
-            self._survey = Survey(reader, self._rules, self._length_key, given, self._workers)
+            self._survey = Survey(reader, self._rules, self._order, self._length_key, given, self._workers)
             self._planned = None
             self._tell_dataset(self._position.epoch)
         return self._survey
@@ -253,9 +253,11 @@ class Batches:
 
     def _report(self, epoch: int) -> None:
         accounts = self.accounts()
+        warn = not self._warned_of_limits and bool(accounts["filtered"] or accounts["oversize"])
+        self._warned_of_limits |= warn
         if _ranks()[0] == 0:
             log.log(
-                logging.WARNING if accounts["filtered"] or accounts["oversize"] else logging.INFO,
+                logging.WARNING if warn else logging.INFO,
                 "epoch %d: %d sequences used, %d filtered, %d oversize; %d batches, %.1f%% padding",
                 *(epoch, accounts["sequences"], accounts["filtered"], accounts["oversize"]),
                 *(accounts["batches"], 100 * accounts["padding"]),

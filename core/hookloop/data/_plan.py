@@ -8,6 +8,7 @@ from itertools import repeat
 import numpy as np
 from numpy.typing import NDArray
 
+from .._errors import EngineError
 from .._run import derive_seed
 from ._rules import Lengths, Rules, fill
 
@@ -59,6 +60,10 @@ class Plan:
         ordered = arrange(order, lengths[key], derive_seed(seed, "order", cycle))
         # Filtering comes first, so that sub-epochs are even and the last seq_idx is num_seqs - 1.
         admitted = np.flatnonzero(np.broadcast_to(rules.admits(lengths), len(ordered))[ordered])
+        if 0 < len(admitted) < partition:
+            raise EngineError(
+                f"partition={partition} leaves epochs empty: there are {len(admitted)} sequences"
+            )
         size, extra = divmod(len(admitted), partition)
         first, stop = (each * size + min(each, extra) for each in (part, part + 1))
         self.indices = ordered[admitted[first:stop]]

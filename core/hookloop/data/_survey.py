@@ -41,7 +41,13 @@ class Survey:
     """What planning needs to know: the layout, the rules for its keys, and their lengths."""
 
     def __init__(
-        self, reader: Reader, rules: Rules, length_key: str | None, given: dict[str, Ints], workers: int
+        self,
+        reader: Reader,
+        rules: Rules,
+        order: str,
+        length_key: str | None,
+        given: dict[str, Ints],
+        workers: int,
     ) -> None:
         self.size = len(reader.dataset)
         if not self.size:
@@ -49,13 +55,18 @@ class Survey:
         with reader.guard():
             self.layout = layout = Layout(map(reader.read, range(self.size)), length_key)
         self.rules = rules.for_layout(layout)
-        if layout.length_key is None:  # items of numbers and strings alone
-            self.key, self.lengths = "", {"": np.ones(self.size, np.int64)}
-            return
-        self.key = layout.length_key
-        self.lengths = {self.key if key is EVERY else key: each for key, each in given.items()}
-        for key in self.lengths:
+        for key in given.keys() - {EVERY}:
             layout.require("lengths", key)
+        self.key = "" if layout.length_key is None else layout.length_key
+        self.lengths = {self.key if key is EVERY else key: each for key, each in given.items()}
+        if layout.length_key is None:  # items of numbers and strings alone
+            if self.size and not given and order not in ("default", "random"):
+                raise EngineError(
+                    f"order {order!r} goes by length, but no key of item 0 holds an array of numbers; "
+                    "supply `lengths`"
+                )
+            self.lengths.setdefault("", np.ones(self.size, np.int64))
+            return
         needed = {self.key, *self.rules.min_len, *self.rules.max_len, *self.rules.chunk}
         # Under one budget for all keys, a transcript beside audio never decides a batch's size, so it
         # need not be read. Should an item prove otherwise, its batch is split when it is loaded.
