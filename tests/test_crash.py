@@ -9,6 +9,7 @@ import signal
 import time
 from collections import Counter
 
+import pytest
 import torch
 
 from command import checkpoints, engine, json_lines, launched, saved_step, wait_until, write_recipe
@@ -97,6 +98,7 @@ def kill_once(recipe, run_dir, aim, after, delay, stall):
         return "held" if said("stalled") else "in training" if said("run directory") else "while resuming"
 
 
+@pytest.mark.timeout(240 + 10 * KILLS)
 def test_sigkill_at_any_moment_changes_nothing(tmp_path):
     recipe, run_dir = write_recipe(tmp_path, RECIPE), tmp_path / "killed"
     chance, hits = random.Random(0), Counter()
