@@ -3,12 +3,15 @@
 import logging
 import random
 import signal
+from functools import wraps
+from unittest import mock
 
 import numpy as np
 import pytest
 import torch
 from pytest import approx
 from torch import nn
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 from torch.utils.data import DataLoader, DistributedSampler
 
 from hookloop import Engine, EngineError, Mean, Recipe, hookimpl
@@ -280,3 +283,27 @@ def test_cuda_is_chosen_and_equals_a_hand_written_loop():
     model = network()
     Engine(Recipe(model=model, step=cross_entropy, train_data=loader())).train()
     assert_same_weights(model, expected)
+
+
+@pytest.mark.parametrize(
+    "register",
+    [
+        torch.optim.Optimizer.register_step_pre_hook,
+        torch.optim.Optimizer.register_step_post_hook,
+        lambda _, hook: register_optimizer_step_pre_hook(hook),
+        lambda _, hook: register_optimizer_step_post_hook(hook),
+        lambda optimizer, hook: mock.patch.object(optimizer, "step", hook),
+        lambda optimizer, hook: mock.patch.object(type(optimizer), "step", wraps(type(optimizer).step)(hook)),
+    ],
+)
+def test_whoever_listens_to_an_optimizer_hears_each_step(register):
+    engine, heard = descent([1, 1]), []
+    with register(engine.run.optimizers[0], lambda *_: heard.append(1)):
+        engine.train()
+    assert len(heard) == 2
+
+
+def test_torchs_profiler_sees_each_step():
+    with torch.profiler.profile() as profile:
+        descend([1, 1])
+    assert [event.name for event in profile.events()].count("Optimizer.step#SGD.step") == 2

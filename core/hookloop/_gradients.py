@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import math
+from operator import attrgetter
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -12,6 +14,7 @@ from ._metrics import Number, read
 
 _FULL = {torch.float32, torch.float64, torch.complex64, torch.complex128}
 _PIECE = 1 << 18
+_DTYPE = attrgetter("dtype")
 
 
 class Gradients:
@@ -22,7 +25,9 @@ class Gradients:
         self._every: list[nn.Parameter] = []
 
     def clear(self) -> None:
-        groups = sum([len(optimizer.param_groups) for optimizer in self._optimizers])
+        groups = 0
+        for optimizer in self._optimizers:
+            groups += len(optimizer.param_groups)
         if groups != self._groups:  # `add_param_group` is how people unfreeze a layer
             self._groups = groups
             self._collect()
@@ -60,8 +65,9 @@ class Gradients:
         """The global L2 norm. In float32 it equals `clip_grad_norm_`'s bit for bit."""
         if not (values := self._values()):
             return 0.0
-        if _FULL.issuperset([value.dtype for value in values]):
-            norms = list(torch._foreach_norm(values))
+        norms: Any
+        if _FULL.issuperset(map(_DTYPE, values)):
+            norms = torch._foreach_norm(values)
         else:
             low = [piece for value in values if value.dtype not in _FULL for piece in _pieces(value)]
             full = [value for value in values if value.dtype in _FULL]

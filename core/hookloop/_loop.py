@@ -17,6 +17,7 @@ from ._hooks import Stage
 from ._inference import Inference
 from ._metrics import Sums
 from ._nonfinite import Guard
+from ._optimizers import step_quickly
 from ._plugins import Plugins, Transform, requires_closure
 from ._ranks import Ranks
 from ._recipe import eval_sets
@@ -138,7 +139,7 @@ class Loop:
         if self.plugins.optimizer_step or self._needs_closure:
             return Closure(self.run, self.plugins, self.gradients, self._backward, steps).step_all(step)
         for optimizer in self.run.optimizers:
-            optimizer.step()
+            step_quickly(optimizer)
         return None
 
     @property

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
+from itertools import chain
 from numbers import Real
 from typing import Any
 
@@ -18,15 +19,21 @@ Number = float | Tensor
 
 def read(values: list[Any]) -> list[Any]:
     """The values with each scalar tensor as a Python number, in one read from the device."""
-    tensors = [value for value in values if isinstance(value, Tensor)]
+    places, tensors, kinds = [], [], set()
+    for place, value in enumerate(values):
+        if type(value) is not float and isinstance(value, Tensor):
+            places.append(place)
+            tensors.append(value)
+            kinds.add((value.dtype, value.is_cpu))
     if not tensors:
         return values
-    if len({(tensor.dtype, tensor.device) for tensor in tensors}) > 1:
-        # Left to itself, `stack` would round a count to the dtype of a bfloat16 loss.
+    if len(kinds) > 1:  # left to itself, `stack` would round a count to the dtype of a bfloat16 loss
         device = next((tensor.device for tensor in tensors if not tensor.is_cpu), tensors[0].device)
         tensors = [tensor.to(device, _widest(device)) for tensor in tensors]
-    numbers = iter(torch.stack(tensors).tolist())
-    return [next(numbers) if isinstance(value, Tensor) else value for value in values]
+    numbers = values.copy()
+    for place, number in zip(places, torch.stack(tensors).tolist(), strict=True):
+        numbers[place] = number
+    return numbers
 
 
 def _widest(device: torch.device) -> torch.dtype:
@@ -52,7 +59,7 @@ class Sums(dict[str, tuple[Number, Number]]):
 
     def fetch(self, extra: list[Any]) -> list[Any]:
         """Bring these sums to the host, and `extra` with them in the same read."""
-        numbers = iter(read([number for pair in self.values() for number in pair] + extra))
+        numbers = iter(read([*chain(*self.values()), *extra]))
         for key in self:
             self[key] = (next(numbers), next(numbers))
         return list(numbers)

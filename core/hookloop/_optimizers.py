@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from typing import Any
 
 import torch
@@ -13,6 +14,9 @@ from ._hooks import Stage
 from ._plugins import Transform, requires_closure
 from ._recipe import Recipe
 from ._run import Run
+
+_WRAPPER = Optimizer.profile_hook_step(lambda: None).__code__
+_GLOBALS = vars(sys.modules[Optimizer.__module__])
 
 
 def build(recipe: Recipe, device: torch.device) -> list[Optimizer]:
@@ -68,3 +72,25 @@ def check_closures(run: Run, transforms: list[Transform]) -> None:
                     f"{kind} recomputes its gradients through a closure, so it cannot work beside plugin "
                     f"{transform.plugin!r}, which changes them at stage {transform.stage.name}"
                 )
+
+
+def step_quickly(optimizer: Optimizer) -> None:
+    """`optimizer.step()`, without torch's wrapper for hooks and the profiler while there are none.
+
+    That wrapper takes as long as a small model's whole update. Should torch rename what is
+    looked up here, the wrapper is simply called.
+    """
+    step: Any = type(optimizer).step
+    own = vars(optimizer)
+    if (
+        getattr(step, "__code__", None) is not _WRAPPER
+        or "step" in own
+        or own.get("_optimizer_step_pre_hooks", True)
+        or own.get("_optimizer_step_post_hooks", True)
+        or _GLOBALS.get("_global_optimizer_pre_hooks", True)
+        or _GLOBALS.get("_global_optimizer_post_hooks", True)
+        or getattr(torch.autograd.profiler, "_is_profiler_enabled", True)
+    ):
+        optimizer.step()
+    else:
+        step.__wrapped__(optimizer)

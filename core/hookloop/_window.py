@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from operator import itemgetter
 from typing import Any
 
 import torch
@@ -12,6 +13,8 @@ from torch import Tensor
 from ._errors import EngineError
 from ._gradients import Gradients
 from ._metrics import Metrics, Number, Sums, interpret, scalar
+
+_WHEN = itemgetter(1)
 
 
 class Window:
@@ -43,6 +46,9 @@ class Window:
         """Take in a step function's result. Returns the total to backpropagate, if there is one."""
         if result is None:
             return None
+        if type(result) is Tensor and not result.ndim and result.requires_grad:  # the commonest, in short
+            self.sums.include({"loss": (result.detach(), 1)})
+            return result
         total, sums = interpret(result)
         count = sums["loss"][1]
         self.sums.include(sums)
@@ -95,11 +101,10 @@ class Window:
     def fetch(self) -> None:
         """The update's one read from the device: sums, logs, vetoes and the norm."""
         logs, vetoes = self.logs, self.vetoes
-        numbers = self.sums.fetch([self.norm, *logs.values(), *[when for _, when in vetoes]])
-        self.norm = numbers[0]
-        self.logs = dict(zip(logs, numbers[1:], strict=False))
+        self.norm, *numbers = self.sums.fetch([self.norm, *logs.values(), *map(_WHEN, vetoes)])
+        logs.update(zip(logs, numbers, strict=False))
         if vetoes:
-            self.vetoes = [(v[0], when) for v, when in zip(vetoes, numbers[-len(vetoes) :], strict=True)]
+            self.vetoes = [(v[0], when) for v, when in zip(vetoes, numbers[len(logs) :], strict=True)]
 
     @property
     def veto(self) -> str | None:
