@@ -8,13 +8,13 @@ import sys
 import numpy as np
 import pytest
 import torch
-from kit import Events, Interrupt, Slope
 from pytest import approx
 from torch.utils.data import DataLoader
 
 from hookloop import Checkpoints, Engine, Recipe, hookimpl
 from hookloop_progress import Progress
 from hookloop_progress._position import Position
+from kit import Events, Interrupt, Slope
 
 
 class Clock:
@@ -147,7 +147,8 @@ def test_the_log(lines):
     found = [re.sub(r"(loss|memory) -?[\d.]+", r"\1 _", line) for line in lines()]
     assert found == [
         "epoch 1/1: starting, num_seqs 20, 10 batches",
-        "epoch 1/1: step 1, loss _, lr 0.001, batch 2x7, memory _ GiB, 3 s/step, elapsed 0:00:03, 10.0% complete",
+        "epoch 1/1: step 1, loss _, lr 0.001, batch 2x7, memory _ GiB, 3 s/step, elapsed 0:00:03, "
+        "10.0% complete",
         "epoch 1/1: step 6, loss _, lr 0.001, batch 2x7, memory _ GiB, 4 s/step, elapsed 0:00:23, "
         "remaining 0:00:16, run remaining 0:00:20, 60.0% complete",
         "eval dev: starting, num_seqs 20, 2 batches",

@@ -7,11 +7,11 @@ import subprocess
 import sys
 from pathlib import Path
 
-from kit import Events, Slope
-
 from hookloop import Engine, Recipe
+from hookloop.data import Batches
 from hookloop_progress import Progress
 from hookloop_tensorboard import TensorBoard
+from kit import Events, Slope
 
 
 def test_figures_cover_all_ranks_and_one_rank_speaks(tmp_path):
@@ -22,6 +22,7 @@ def test_figures_cover_all_ranks_and_one_rank_speaks(tmp_path):
     for found in (first, second):
         assert found["3 and 5"] == [[2 / 8, None], [4 / 8, None], [6 / 8, 2], [7 / 8, 1], [1, 0]]
         assert found["0 and 4"] == [[1 / 4, None], [2 / 4, None], [3 / 4, 1], [1, 0]]
+        assert found["sharded"] == [[4 / 9, None], [8 / 9, None], [1, 0]]
     log = (tmp_path / "0.log").read_text()
     assert "remaining 0:00:01, run remaining 0:00:01, 87.5% complete" in log and "finished 8 steps" in log
     assert "remaining 0:00:01, run remaining 0:00:01, 75.0% complete" in log and "finished 4 steps" in log
@@ -33,15 +34,19 @@ def one_rank(folder, rank):
     logging.basicConfig(filename=folder / f"{rank}.log", level=logging.WARNING)
     logging.getLogger("hookloop.progress").setLevel(logging.INFO)
     found = {}
-    for lengths in ((3, 5), (0, 4)):
+    for name, data in {
+        "3 and 5": [rank] * (3, 5)[rank],
+        "0 and 4": [rank] * (0, 4)[rank],
+        "sharded": Batches([{"x": [1]}] * 9, max_seqs=2),
+    }.items():
         events = Events()
         progress = Progress(interval=0, clock=lambda events=events: len(events.windows))
-        recipe = Recipe(model=Slope(), step=lambda m, b: m(b), train_data=[rank + 1.0] * lengths[rank])
+        recipe = Recipe(model=Slope(), step=lambda m, b: m(rank + 1.0), train_data=data)
         Engine(
             recipe, plugins=[progress, events, TensorBoard(log_dir=folder / f"curves{rank}")], device="cpu"
         ).train()
         figures = [[each.metrics["complete"], each.metrics.get("remaining")] for each in events.windows]
-        found[f"{lengths[0]} and {lengths[1]}"] = figures
+        found[name] = figures
     (folder / f"{rank}.json").write_text(json.dumps(found))
 
 

@@ -5,12 +5,12 @@ import re
 
 import numpy as np
 import pytest
-from kit import Events, Interrupt, Slope
 from pytest import approx
 
 from hookloop import Engine, Recipe
 from hookloop_progress import Progress
 from hookloop_progress._cost import Cost
+from kit import Events, Interrupt, Slope
 
 LENGTHS = np.linspace(50, 500, 200).astype(int).tolist()
 
@@ -81,6 +81,18 @@ def test_noise_does_not_invent_a_quadratic_term(order):
     assert np.quantile(errors, 0.9) < 0.1 and max(errors) < 0.2
 
 
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_drifting_speed_is_not_taken_for_the_cost_of_length(order):
+    errors = []
+    for seed in range(6):
+        random = np.random.default_rng(seed)
+        factors = np.exp(random.normal(0, 0.02, 200).cumsum() + random.normal(0, 0.02, 200))
+        factors[50:] = factors[49]  # no estimate can foresee more of it
+        timed = Timed().train(priced(LENGTHS[::order], (0.05, 1e-3, 0), factors))
+        errors.append(abs(timed.windows[50].metrics["remaining"] / (timed.ends[-1] - timed.ends[50]) - 1))
+    assert np.median(errors) < 0.1 and max(errors) < 0.25
+
+
 def test_the_second_epoch_starts_with_what_the_first_has_taught():
     factors = np.random.default_rng(0).uniform(0.9, 1.1, 200)
     timed = Timed().train(priced(LENGTHS, (0.05, 1e-3, 4e-6), factors), epochs=2)
@@ -113,9 +125,7 @@ def test_a_stream_goes_by_its_sequences():
     Timed().train(Batch(seq_idx=4 * i + 3, num_seqs=200) for i in range(50)).assert_right([5, 30], rel=1e-6)
 
 
-@pytest.mark.parametrize(
-    "shapes", [lambda: 1 / 0, lambda: [1, 2], lambda: [(1, 1)] * 3, lambda: None, lambda: []]
-)
+@pytest.mark.parametrize("shapes", [lambda: 1 / 0, lambda: [1, 2], lambda: [(1, 1)] * 3, lambda: None, list])
 def test_shapes_that_are_no_use_leave_the_count_of_batches(shapes):
     data = Shaped([(1,)] * 20)
     data.shapes = shapes

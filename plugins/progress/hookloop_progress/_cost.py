@@ -42,7 +42,7 @@ class Cost:
 
     def begin(self, work: Array | None) -> None:
         self._work = work
-        self._expected = np.array([0.0, 1.0, 0.0]) if self._prices is None else self._prices
+        self._learnt = self._prices
         self._marks: list[tuple[int, float]] = []  # batches done, and the seconds until then
         self._seconds = 0.0
         self._stride = self._mark_at = self._fit_at = 0
@@ -50,10 +50,12 @@ class Cost:
 
     def observe(self, start: int, end: int, seconds: float) -> None:
         """The batches from `start` to `end` took so long."""
+        if seconds <= 0:  # a coarse clock may not have ticked
+            return
         self._seconds += seconds
         self._since_fit += seconds
         self._seen += 1
-        if end < self._mark_at or seconds <= 0:  # a coarse clock may not have ticked
+        if end < self._mark_at:
             return
         if not self._marks:
             self._marks.append((start, 0.0))
@@ -63,7 +65,7 @@ class Cost:
             del self._marks[1::2]
             self._stride = (end - first) // (len(self._marks) - 1)
         self._mark_at = end + self._stride
-        # A fit costs as much as a tiny step, so it waits until there is something new to learn.
+        # A fit costs more than a tiny step, so it waits until there is something new to learn.
         if self._seen >= self._fit_at_seen or (
             end >= self._fit_at and self._since_fit >= _LEAST_SECONDS_BETWEEN_FITS
         ):
@@ -88,7 +90,7 @@ class Cost:
         seconds = [after - before for before, after in pairwise(times)]
         if self._work is not None and ends[-1] < len(self._work):
             work = np.diff(self._work[list(ends)], axis=0)
-            self._prices = fit_prices(work, np.array(seconds), self._expected)
+            self._prices = fit_prices(work, np.array(seconds), self._work[-1], self._learnt)
         else:
             self._prices = None
             self.per_batch = fit_rate([after - before for before, after in pairwise(ends)], seconds)

@@ -1,7 +1,8 @@
 """What a batch costs: so much per batch, per padded frame, and per frame times length.
 
-Early in a sorted epoch all batches look alike, and a free fit of three terms turns a little noise
-into a wild forecast. So each subset of the terms is fitted, and a term has to earn its place.
+Early in a sorted epoch all batches look alike, and least squares turns a little noise, or a drift in
+the machine's speed, into a wild forecast. So many mixtures of the three terms are weighed, each by how
+common it is and how well it explains the timings, and the median one is taken.
 """
 
 import statistics
@@ -12,22 +13,12 @@ from numpy.typing import NDArray
 
 Array = NDArray[np.float64]
 
-# Columns: batches, frames, frames x length, and the mixture of them that was expected.
-# Each candidate has a handicap, in units of log likelihood.
-_CANDIDATES = {
-    (0, 0, 0, 1): 0.0,
-    (1, 0, 0, 0): 1.0,
-    (0, 1, 0, 0): 0.5,
-    (0, 0, 1, 0): 4.0,
-    (1, 1, 0, 0): 1.0,
-    (0, 1, 1, 0): 4.0,
-    (1, 0, 1, 0): 6.0,
-    (1, 1, 1, 0): 5.0,
-}
-_USED = np.array(list(_CANDIDATES), dtype=np.float64)
-_HANDICAP = np.array(list(_CANDIDATES.values()))
-# An unused term gets the equation "x = 0", and terms that move together still have a solution.
-_RIDGE = np.eye(4) * (1 - _USED + 1e-12)[:, None, :]
+# Each term's share of an epoch's time. Three models in four have no cost that grows with length.
+_FIXED, _GROWING = (each.ravel() for each in np.meshgrid(np.linspace(0, 1, 33) ** 2, np.linspace(0, 0.9, 10)))
+_SHARES = np.column_stack([_FIXED * (1 - _GROWING), (1 - _FIXED) * (1 - _GROWING), _GROWING])
+_COMMON = np.where(_GROWING == 0, 13.5, 1 - _GROWING)
+_COMMON /= _COMMON.sum()
+_DRIFTS = (0.0, 0.3)  # the variance that the speed gains with each stretch, over that of the noise
 
 
 def fit_rate(batches: Sequence[float], seconds: Sequence[float]) -> float:
@@ -36,28 +27,43 @@ def fit_rate(batches: Sequence[float], seconds: Sequence[float]) -> float:
     return sum(seconds[i] for i in kept) / sum(batches[i] for i in kept)
 
 
-def fit_prices(work: Array, seconds: Array, expected: Array) -> Array:
-    """Non-negative seconds per unit of each column of `work`, whose rows are stretches of batches."""
-    # Noise grows with the duration. Measured against its own duration, a slow step cannot pull far.
-    rough = _best(work, seconds, seconds, expected)
-    kept = _usual((seconds / (work @ rough)).tolist())
-    prices = _best(work[kept], seconds[kept], work[kept] @ rough, expected)
-    recent = _recent(kept)
-    return prices * float(seconds[recent].sum() / (work[recent] @ prices).sum())
+def fit_prices(work: Array, seconds: Array, whole: Array, learnt: Array | None) -> Array:
+    """Non-negative seconds per unit of each column of `work`, whose rows are stretches of batches.
+
+    `whole` is the work of the entire pass, and `learnt` the prices that the pass before it ended with.
+    """
+    prices = _SHARES / whole
+    slowness = np.log(seconds / (prices @ work.T))
+    rough = np.abs(slowness - np.median(slowness, axis=1, keepdims=True)).sum(axis=1).argmin()
+    kept = _usual(np.exp(slowness[rough]).tolist())
+    work, seconds = work[kept], seconds[kept]
+
+    # Two more candidates: the first guess, and least squares, which wins only on very steady timings.
+    guess, trust = (np.array([0.0, 1.0, 0.0]), 0.3) if learnt is None else (learnt, 10.0)
+    exact = np.linalg.lstsq(work / whole / seconds[:, None], np.ones(len(kept)), rcond=None)[0]
+    prices = np.vstack([prices, guess, exact.clip(1e-12) / whole])
+    predicted = prices @ work.T
+    weights = np.append(_COMMON, [trust, 1e-4 * (len(kept) > 5)]) * _likelihoods(np.log(seconds / predicted))
+
+    recent = _recent(list(range(len(kept))))
+    prices *= seconds[recent].sum() / predicted[:, recent].sum(axis=1, keepdims=True)
+    order = np.argsort(prices @ whole)
+    below = weights[order].cumsum()
+    median: Array = prices[order[np.searchsorted(below, below[-1] / 2)]]
+    return median
 
 
-def _best(work: Array, seconds: Array, noise: Array, expected: Array) -> Array:
-    terms = np.column_stack([work, work @ expected]) / noise[:, None]
-    norms = np.linalg.norm(terms, axis=0)
-    terms, target = terms / norms, seconds / noise
-    gram = terms.T @ terms * _USED[:, None, :] * _USED[:, :, None] + _RIDGE
-    fits = np.linalg.solve(gram, (target @ terms * _USED)[..., None])[..., 0]
-    misfit = np.square(fits @ terms.T - target).mean(axis=1) + 1e-12
-    spare = len(seconds) - _USED.sum(axis=1)
-    score = max(len(seconds) - 3, 0) / 2 * np.log(misfit) + _HANDICAP
-    score[1:][((fits < 0).any(axis=1) | (spare < 2))[1:]] = np.inf
-    best: Array = fits[score.argmin()] / norms
-    return best[:3] + expected * float(best[3])
+def _likelihoods(slowness: Array) -> Array:
+    """For each row, how likely it is as noise of any size around a level that may drift."""
+    changes = np.diff(slowness, axis=1)
+    size = changes.shape[1]
+    logs = []
+    for drift in _DRIFTS:
+        covariance = (2 + drift) * np.eye(size) - np.eye(size, k=1) - np.eye(size, k=-1)
+        misfit = (changes @ np.linalg.inv(covariance) * changes).sum(axis=1) + 1e-12
+        logs.append(-(size * np.log(misfit) + np.linalg.slogdet(covariance)[1]) / 2)
+    likelihoods: Array = np.exp(logs - np.max(logs)).sum(axis=0)
+    return likelihoods
 
 
 def _usual(slowness: list[float]) -> list[int]:
