@@ -1,4 +1,4 @@
-"""The compile plugin. A backend that counts its graphs stands in for inductor in all tests but one."""
+"""The compile plugin. A backend that counts its graphs stands in for inductor in most tests."""
 
 import copy
 import multiprocessing
@@ -164,8 +164,18 @@ def test_the_parts_of_a_container_are_compiled(backend):
 
 def test_each_engine_has_its_own_allowance_of_graphs(backend):
     for width in range(4, 14):
-        trained([Compile(backend=backend)], nn.Sequential(nn.Linear(5, width)), max_updates=1)
+        trained([Compile(backend=backend, dynamic=False)], nn.Sequential(nn.Linear(5, width)), max_updates=1)
     assert backend.calls == 10
+
+
+def test_more_graphs_are_allowed_than_torchs_eight(backend):
+    def step(model, batch):
+        return getattr(torch, batch)(model(torch.ones(5))).sum()
+
+    names = ["sin", "cos", "tan", "sinh", "cosh", "tanh", "exp", "abs", "relu", "erf"]
+    plugin = Compile(target="step", backend=backend, fullgraph=True)
+    trained([plugin], nn.Linear(5, 1), step=step, train_data=names)
+    assert (len(backend.graphs), backend.calls, torch._dynamo.config.cache_size_limit) == (10, 20, 8)
 
 
 def test_it_warns_once_when_the_step_goes_around_the_model(backend, caplog):
@@ -263,6 +273,17 @@ def test_inductor_trains_on_any_length_with_one_graph(backend, device):
     statistics.clear()
     torch.testing.assert_close(train(["compile"]), train([]))
     assert statistics["unique_graphs"] == 1
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+def test_inductor_resumes_exactly_with_dropout_beside_amp_and_bf16(backend, tmp_path, device):
+    def train(*plugins, run_dir=None):
+        data = DataLoader(points(), batch_sampler=[range(size) for size in range(17, 23)])
+        plugins = ["amp", "bf16", "compile", *plugins]
+        return trained(plugins, network(), device, run_dir, train_data=data).run.model
+
+    train(Interrupt(3), run_dir=tmp_path)
+    assert_same_weights(train(run_dir=tmp_path), train())
 
 
 def test_a_missing_compiler_is_an_error_at_start():

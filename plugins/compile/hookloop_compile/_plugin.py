@@ -16,6 +16,9 @@ from ._forwards import CompiledForwards
 
 log = logging.getLogger("hookloop.compile")
 
+# Torch stops compiling at eight. Kernels for small and large batches, in training and evaluation, need more.
+_GRAPHS = 32
+
 
 @dataclass(kw_only=True, eq=False)
 class Compile:
@@ -76,17 +79,20 @@ class Compile:
         def entry(*args: Any, **kwargs: Any) -> Any:
             return function(*args, **kwargs)
 
-        # Torch allows eight graphs for a code object. With a copy, other modules and engines use up none.
+        # Torch counts graphs by code object. With a copy, other modules and engines use up none.
         entry.__code__ = entry.__code__.replace()
         dynamic = None if self.dynamic == "auto" else self.dynamic
         compiled = torch.compile(
             entry, backend=self.backend, dynamic=dynamic, fullgraph=self.fullgraph, **self._settings
         )
+        config = torch._dynamo.config
+        limit = max(config.cache_size_limit, _GRAPHS if self.dynamic else 0)
 
         @functools.wraps(function)
         def call(*args: Any, **kwargs: Any) -> Any:
             self._called = True
-            return compiled(*args, **kwargs)
+            with config.patch(cache_size_limit=limit):
+                return compiled(*args, **kwargs)
 
         return call
 
