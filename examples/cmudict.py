@@ -30,7 +30,8 @@ def load(path: str = PATH) -> tuple[list[dict[str, Any]], list[dict[str, Any]]]:
     """The training words and, by checksum, a twentieth held out."""
     train: list[dict[str, Any]] = []
     dev: list[dict[str, Any]] = []
-    for word, spoken in re.findall(r"^([a-z]+) ([A-Z0-2 ]+)", Path(path).read_text("utf-8"), re.MULTILINE):
+    text = Path(path).read_text("utf-8-sig")
+    for word, spoken in re.findall(r"^([a-z]+) ([A-Z0-2 ]+)", text, re.MULTILINE):
         phones = [PHONES[phone.rstrip("012")] for phone in spoken.split()]
         # CTC needs a frame for each phone and one between repeats; the model gives two for each letter.
         if len(phones) + sum(a == b for a, b in pairwise(phones)) <= 2 * len(word):

@@ -29,7 +29,7 @@ PATH = "/usr/share/doc/asterisk-core-sounds-en/core-sounds-en.txt.gz"
 def load(path: str) -> tuple[list[str], list[str]]:
     """The distinct lines, without a leading `name: `: those to train on, and a tenth held out."""
     raw = Path(path).read_bytes()
-    text = (gzip.decompress(raw) if path.endswith(".gz") else raw).decode()
+    text = (gzip.decompress(raw) if path.endswith(".gz") else raw).decode("utf-8-sig")
     lines = {" ".join(re.sub(r"^[\w/-]+: ", "", line).split()) for line in text.splitlines()} - {""}
     dev = {line for line in lines if zlib.crc32(line.lower().encode()) % 10 == 0}
     return sorted(lines - dev), sorted(dev)

@@ -33,7 +33,7 @@ RATE, WINDOW, HOP, MELS = 8000, 256, 80, 40
 def read_prompts(transcripts: str) -> dict[str, str]:
     """The text of each recording by its name, without tones, silences and digits."""
     raw = Path(transcripts).read_bytes()
-    text = (gzip.decompress(raw) if transcripts.endswith(".gz") else raw).decode()
+    text = (gzip.decompress(raw) if transcripts.endswith(".gz") else raw).decode("utf-8-sig")
     return dict(re.findall(r"^([\w/-]+): +([^\d\[(<\n]+)$", text, re.MULTILINE))
 
 
@@ -60,6 +60,8 @@ class Recordings:
         lengths = []  # from the files' headers, so that ordering reads no audio
         for name, _ in self.prompts:
             with self.open(name) as file:
+                if (file.getnchannels(), file.getsampwidth(), file.getframerate()) != (1, 2, RATE):
+                    raise ValueError(f"{name}.wav must be mono, with 16 bits at {RATE} Hz")
                 lengths.append(file.getnframes())
         limits: dict[str, Any] = {"max_frames": {"audio": 20 * RATE}, "max_len": {"audio": 10 * RATE}}
         return Batches(self, lengths=lengths, order=order, workers=workers, **limits)

@@ -4,6 +4,7 @@ import dataclasses
 import importlib
 import math
 import os
+import wave
 from itertools import islice
 from pathlib import Path
 
@@ -102,6 +103,14 @@ def test_a_recording_sounds_the_same_in_any_batch():
     alone, _ = recipe.model(batch["audio"][:1, : batch["audio_len"][0]], batch["audio_len"][:1])
     assert lengths[0] < lengths[-1]
     torch.testing.assert_close(alone[0], together[0, : lengths[0]], atol=1e-4, rtol=0)
+
+
+def test_a_recording_at_another_rate_is_refused(tmp_path):
+    with wave.open(str(tmp_path / "hello.wav"), "w") as file:
+        file.setparams((1, 2, 16000, 0, "NONE", ""))
+    (tmp_path / "texts").write_bytes("hello: Hello.\r\n".encode("utf-8-sig"))
+    with pytest.raises(ValueError, match=r"hello\.wav must be mono, with 16 bits at 8000 Hz"):
+        speech().recipe(str(tmp_path), str(tmp_path / "texts"))
 
 
 def test_finetuning_lowers_the_held_out_loss():

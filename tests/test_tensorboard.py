@@ -6,12 +6,12 @@ import sys
 
 import pytest
 import torch
-from kit import Events, Interrupt, descent
 from pytest import approx
 from tensorboard.backend.event_processing import event_accumulator, plugin_event_accumulator
 
 from hookloop import Checkpoints, Engine, EngineError, hookimpl
 from hookloop_tensorboard import TensorBoard
+from kit import Events, Interrupt, descent
 
 
 def curves(folder):
