@@ -38,7 +38,7 @@ def choose(name: str, device: torch.device) -> torch.dtype:
 def _has_bfloat16(device: torch.device, *, emulated: bool) -> bool:
     if device.type == "cuda":
         with torch.cuda.device(device):
-            return torch.cuda.is_bf16_supported(including_emulation=emulated)
+            return bool(torch.cuda.is_bf16_supported(including_emulation=emulated))
     if device.type == "mps":
         return torch.backends.mps.is_macos_or_newer(14, 0)
     return True
@@ -48,7 +48,7 @@ def slow_on_this_cpu(dtype: torch.dtype) -> bool:
     """Whether matrix products in this dtype are emulated."""
     if dtype is torch.float32:
         return False
-    if not torch.backends.mkldnn.is_available():  # type: ignore[no-untyped-call]
+    if not torch.backends.mkldnn.is_available():
         return True
     if dtype is torch.float16:
         return not torch.ops.mkldnn._is_mkldnn_fp16_supported()

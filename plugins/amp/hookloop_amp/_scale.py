@@ -13,6 +13,9 @@ from torch import Tensor, nn
 
 
 class LossScale:
+    value: Tensor
+    _good_updates: Tensor
+
     def __init__(self, device: torch.device, initial: float, interval: int, growth: float, backoff: float):
         self._device = device
         self._interval, self._growth, self._backoff = int(interval), float(growth), float(backoff)
@@ -39,7 +42,7 @@ class LossScale:
         return {"scale": self.value.item(), "good_updates": self._good_updates.item()}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self.value: Tensor = torch.tensor(state["scale"], dtype=torch.float32, device=self._device)
+        self.value = torch.tensor(state["scale"], dtype=torch.float32, device=self._device)
         # The kernel waits for the count to equal the interval, which may have been longer when it was saved.
         good_updates = min(state["good_updates"], self._interval - 1)
         self._good_updates = torch.tensor(good_updates, dtype=torch.int32, device=self._device)

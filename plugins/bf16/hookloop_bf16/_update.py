@@ -36,7 +36,7 @@ def compensated_step(optimizer: Optimizer, residuals: Residuals, generator: torc
     # One real call, which the optimizer's hooks and a scheduler see. It runs its closure first,
     # and then updates what still has a gradient: the parameters that are not narrow.
     try:
-        optimizer.step(step_narrow)  # type: ignore[call-overload]
+        optimizer.step(step_narrow)  # type: ignore[arg-type]
     finally:
         for parameter, gradient in gradients.items():
             parameter.grad = gradient
@@ -186,8 +186,8 @@ def _step_at_once(optimizer: Optimizer, residuals: Residuals, dither: Dither) ->
         if parameter.dtype in NARROW and parameter.requires_grad:
             exact = span(parameter)
             join([parameter.detach()], [residuals[parameter]], exact, spare=span(parameter))
-            stand_ins[parameter] = stand_in = torch.nn.Parameter(exact.values[0])
-            stand_in.grad = None if parameter.grad is None else parameter.grad.float()
+            stand_ins[parameter] = torch.nn.Parameter(exact.values[0])
+            stand_ins[parameter].grad = None if parameter.grad is None else parameter.grad.float()
     swap(stand_ins)
     try:
         optimizer.step()
