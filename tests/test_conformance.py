@@ -130,6 +130,33 @@ class Replays(Plugin):
         optimizer.step()
 
 
+class Unfreezes(Plugin):
+    @hookimpl
+    def pre_step(self, run):
+        self.weights[0].requires_grad_(run.epoch > 1)
+
+
+class Impatient(Plugin):
+    """Broken: it forgets its losses at a resume."""
+
+    losses = ()
+
+    @hookimpl
+    def report(self, run, event):
+        if event.kind == "eval" and "dev/loss" in event.metrics:
+            self.losses = [*self.losses, event.metrics["dev/loss"]]
+            if np.argmin(self.losses) < len(self.losses) - 3:
+                run.request_stop()
+
+
+class Patient(Impatient):
+    def state_dict(self):
+        return {"losses": list(self.losses)}
+
+    def load_state_dict(self, state):
+        self.losses = state["losses"]
+
+
 class Refuses(Plugin):
     @hookimpl
     def setup(self, run):
@@ -173,6 +200,19 @@ class KeepsEvaluationWeights(Plugin):
     def pre_step(self, step):
         if not in_training(step):
             self.shrink()
+
+
+class StaysInEvalMode(Plugin):
+    @hookimpl
+    def report(self, run, event):
+        if event.kind == "epoch":
+            run.model.eval()
+
+
+class AugmentsInPlace(Plugin):
+    @hookimpl
+    def pre_step(self, step):
+        step.batch["inputs"].mul_(0.9)
 
 
 class Unseeded(Transform):
@@ -427,6 +467,8 @@ BROKEN = {
         (NeedsALossInForward, r"KeyError: 'loss' in NeedsALossInForward.report, at \S+conformance.py:\d+"),
         (NeverSteps, "did not move the weights"),
         (KeepsEvaluationWeights, "evaluate or forward changed the weights"),
+        (StaysInEvalMode, "left in eval mode"),
+        (AugmentsInPlace, "changed in place"),
     ],
     "repeats": [(Unseeded, "changed the weights"), (CountsOnTheClass, "changed the logged 'seen'")],
     "order": [(ClipsWhileScaled, "changed the weights"), (ClipsAtInspect, "changed the gradients")],
@@ -440,6 +482,7 @@ BROKEN = {
         (ForgetsInEvaluation, "changed the epochs' dev/loss, the evaluation loss"),
         (ForgetsInLogs, "changed the logged 'count'"),
         (ForgetsToLoad, "changed the plugin's state_dict"),
+        (Impatient, "changed the weights"),
         (SavesAnObject, "'tested'"),
     ],
     "skips": [
@@ -513,7 +556,8 @@ def test_each_fault_is_listed_once(plugin, failed):
 
 
 @pytest.mark.parametrize(
-    "plugin", [Stopwatch, Augments, StopsEarly, VetoesSome, WarmsUp, JittersEachOptimizer, Replays]
+    "plugin",
+    [Stopwatch, Augments, StopsEarly, VetoesSome, WarmsUp, JittersEachOptimizer, Replays, Unfreezes, Patient],
 )
 def test_a_sound_plugin_raises_no_alarm(plugin):
     check_plugin(plugin, observer=plugin is Stopwatch)

@@ -23,6 +23,7 @@ from ._trial import (
     Recorder,
     Subject,
     Trial,
+    batches,
     classify,
     differences,
     may_refuse,
@@ -46,8 +47,8 @@ def registers(subject: Subject) -> None:
 
 def modes(subject: Subject) -> None:
     """`pre_step`, `run_ctx` and `report` also run in evaluation and forward, even before any training:
-    look at `step.mode`. Undo there what you do to the model. An owner of `backward` or `optimizer_step`
-    has to do that work."""
+    look at `step.mode`. Undo what you do to the model. Assign a new `step.batch`, and leave the old one's
+    tensors alone. An owner of `backward` or `optimizer_step` has to do that work."""
     subject.trial().use()
     trial = subject.trial()
     initial = trial.weights()
@@ -58,6 +59,10 @@ def modes(subject: Subject) -> None:
         raise Fault("the weights or the outputs are not finite")
     if not same(trained, trial.weights()):
         raise Fault("evaluate or forward changed the weights")
+    if not trial.engine.run.model.training:
+        raise Fault("the model was left in eval mode")
+    if not same(trial.engine.run.recipe.train_data, batches()):
+        raise Fault("the training data was changed in place")
 
 
 def repeats(subject: Subject) -> None:
@@ -125,7 +130,9 @@ def resume(subject: Subject) -> None:
     lists and dicts, and put it back in `load_state_dict(state)`, which is called after `setup`."""
 
     def trial(**options: Any) -> Trial:
-        return subject.trial(before=[Saboteur(vetoed=[2])], **options)
+        # With wrong labels the dev loss rises, which is when early stopping and its kin act on their state.
+        worsening = [batch | {"labels": (batch["labels"] + 1) % 3} for batch in batches(1)]
+        return subject.trial(before=[Saboteur(vetoed=[2])], eval_data=worsening, eval_every=2, **options)
 
     whole = trial()
     expected = whole.outcome()

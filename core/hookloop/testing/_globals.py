@@ -41,6 +41,7 @@ _SETTINGS: dict[str, Setting] = {
     "mkldnn.enabled": _attribute(torch.backends.mkldnn, "enabled"),
     "cudnn.benchmark": _attribute(torch.backends.cudnn, "benchmark"),
     "cudnn.deterministic": _attribute(torch.backends.cudnn, "deterministic"),
+    "cudnn.allow_tf32": _attribute(torch.backends.cudnn, "allow_tf32"),
     # torch has no public way to see these two stacks.
     "the number of TorchFunctionModes": _stack(torch._C._len_torch_function_stack, torch.overrides._pop_mode),
     "the number of TorchDispatchModes": _stack(

@@ -131,14 +131,15 @@ class Trial:
 
     def train(self) -> Outcome:
         history = self.engine.train()
-        windows = self.recorder.windows
+        windows, run = self.recorder.windows, self.engine.run
+        states = {weight: state for each in run.optimizers for weight, state in each.state.items()}
         outcome = {
             WEIGHTS: self.weights(),
-            MOMENTS: copy.deepcopy([s for each in self.engine.run.optimizers for s in each.state.values()]),
+            MOMENTS: copy.deepcopy([states.get(weight) for weight in run.model.parameters()]),
             "the training loss": [window.get("loss") for window in windows],
             "the learning rate": [window.get("lr") for window in windows],
             "the epochs' dev/loss": [epoch.get("dev/loss") for epoch in history],
-            "the global random generators": _random.capture(self.engine.run.device),
+            "the global random generators": _random.capture(run.device),
             STATE: copy.deepcopy(getattr(self.plugin, "state_dict", dict)()),
         }
         for key in sorted({key for window in windows for key in window} - {"loss", "lr"}):
