@@ -96,6 +96,22 @@ def test_set_reaches_keywords_tables_fields_and_checkpoints():
     assert len(checkpoints("run")) == saved_step("run") == 4
 
 
+def test_a_table_stays_whole_when_the_run_goes_on():
+    code = "def recipe(sizes={'a': 1, 'b': 2}, **more):\n    print(sizes, more)\n    return base()"
+    flags = ["--run-dir=run", "--set=sizes={b = 3}", "--set=other={x = 1}"]
+    first, again = engine("run", write_recipe(".", code), *flags), engine("run", "run")
+    assert first.stdout == again.stdout == "{'b': 3} {'other': {'x': 1}}\n"
+    assert engine("run", "run", "--set=sizes.c=4").stdout.startswith("{'b': 3, 'c': 4}")
+
+
+def test_a_plugins_option_can_be_added_to_a_runs_config():
+    engine("run", write_recipe(".", STOPS), "--run-dir=run")
+    config = Path("run/config.toml")
+    config.write_text(config.read_text().replace("\n[set]\n", "\n[set]\npause.at = 7\n"))
+    engine("run", "run")
+    assert saved_step("run") == 7
+
+
 def test_set_reaches_a_listed_instance_and_keeps_its_other_options():
     result = engine("run", write_recipe(".", STOPS), "--set", "pause.at=2", "--run-dir", "run")
     assert result.stdout == "paused mine\n" and saved_step("run") == 2

@@ -23,6 +23,11 @@ class Trouble:
         if (run.rank, run.epoch, step.mode, step.index) == (1, 2, "train", 0):
             if "RAISE" in os.environ:
                 raise ValueError("only on this rank")
+            if "LAUNCHER" in os.environ:
+                os.kill(os.getppid(), signal.SIGUSR1)
+                deadline = time.monotonic() + 60
+                while not run._stopping and time.monotonic() < deadline:
+                    time.sleep(0.05)
             if "SIGNAL" in os.environ and os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") == "0":
                 os.kill(os.getpid(), getattr(signal, os.environ["SIGNAL"]))
 
@@ -106,16 +111,29 @@ def test_forward_writes_each_sequence_once(whole, tmp_path, dev, count):
     assert two == one and len(two) == count
 
 
-def test_a_restart_by_torchrun_finds_the_directory_that_the_run_made(whole, tmp_path):
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--max-restarts=1"]
-    torchrun += ["--master-addr=127.0.0.1", f"--master-port={free_port()}"]
-    command = [*torchrun, "-m", "hookloop", "run", whole.with_name("tiny.py"), "--device=cpu"]
-    env = os.environ | {"SIGNAL": "SIGKILL"}
-    with subprocess.Popen(command, cwd=tmp_path, env=env, stderr=subprocess.PIPE, text=True) as job:
+def torchrun(folder, recipe, *options, **env):
+    """Its exit status and the log, once it and its workers have ended."""
+    command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", *options]
+    command += ["--master-addr=127.0.0.1", f"--master-port={free_port()}"]
+    command += ["-m", "hookloop", "run", recipe, "--device=cpu"]
+    with subprocess.Popen(
+        command, cwd=folder, env=os.environ | env, stderr=subprocess.PIPE, text=True
+    ) as job:
         try:
             log = job.communicate(timeout=240)[1]
         finally:
             job.terminate()
+    return job.returncode, log
+
+
+def test_a_restart_by_torchrun_finds_the_directory_that_the_run_made(whole, tmp_path):
+    status, log = torchrun(tmp_path, whole.with_name("tiny.py"), "--max-restarts=1", SIGNAL="SIGKILL")
     (run_dir,) = tmp_path.glob("runs/*")
-    assert job.returncode == 0 and len(re.findall("resuming .* after step 5", log)) == 1, log
+    assert status == 0 and len(re.findall("resuming .* after step 5", log)) == 1, log
     assert_same_weights(weights(run_dir), weights(whole))
+
+
+def test_the_ranks_save_and_stop_when_a_signal_kills_torchrun(whole, tmp_path):
+    _, log = torchrun(tmp_path, whole.with_name("tiny.py"), LAUNCHER="1")
+    (run_dir,) = tmp_path.glob("runs/*")
+    assert saved_step(run_dir) == 7 and "stopped by" in log, log

@@ -18,8 +18,9 @@ from ._console import BadSetting, logger
 
 NAME = "config.toml"
 DEMO = "hookloop._demo:recipe"
-_HEADER = """\
-# The settings of a run, written by `engine run`.
+_MARK = "# The settings of a run, written by `engine run`."
+_HEADER = f"""\
+{_MARK}
 # [defaults] only records the options that were left alone. To change one, put it under [set].
 
 """
@@ -62,7 +63,7 @@ class Config:
 
 def is_written(path: Path) -> bool:
     """Whether `engine run` wrote this file, rather than a person."""
-    return path.is_file() and _HEADER.partition("\n")[0] in _text(path)
+    return path.is_file() and _MARK in _text(path)
 
 
 def holds_run(folder: Path) -> bool:
@@ -72,10 +73,11 @@ def holds_run(folder: Path) -> bool:
 def read(path: Path) -> Config:
     folder = path.absolute().parent
     try:
-        table = {key.replace("-", "_"): value for key, value in _parse(_text(path)).items()}
+        text = _text(path)
+        table = {key.replace("-", "_"): value for key, value in _parse(text).items()}
         for key, value in table.items():
             _check(key, value)
-        table["set"] = _dotted(table.get("set", {}))
+        table["set"] = _dotted(table, written=_MARK in text)
         table["env"] = {name: _variable(name, value) for name, value in table.get("env", {}).items()}
         if "time_limit" in table:
             table["time_limit"] = seconds(str(table["time_limit"]))
@@ -87,7 +89,7 @@ def read(path: Path) -> Config:
         raise BadSetting(f"cannot read the config {path}: {error.strerror}") from None
     except (ValueError, BadSetting) as error:
         raise BadSetting(f"{path}: {error}") from None
-    if path.name == NAME and is_written(path) and ((folder / ".lock").exists() or holds_run(folder)):
+    if path.name == NAME and _MARK in text and ((folder / ".lock").exists() or holds_run(folder)):
         table.setdefault("run_dir", folder)  # a run's own config, not a copy of it
     return Config(**table)
 
@@ -143,11 +145,16 @@ def _check(key: str, value: Any) -> None:
         raise BadSetting(f"{key} takes {wanted}, not {value!r}")
 
 
-def _dotted(table: dict[str, Any]) -> dict[str, Any]:
-    """TOML reads `amp.dtype = 1` as a table, and `"amp.dtype" = 1` as one key."""
+def _dotted(table: dict[str, Any], *, written: bool) -> dict[str, Any]:
+    """TOML reads `amp.dtype = 1` as a table, and `"amp.dtype" = 1` as one key.
+
+    In a run's own config, a table that is a recipe's option is its whole value, and stays in one piece.
+    """
+    plugins = table.get("defaults", {}).get("all_plugins", ())
+    owners = {"checkpoints", *plugins, *table.get("plugins", ())}
     flat: dict[str, Any] = {}
-    for key, value in table.items():
-        nested = isinstance(value, dict) and value and "." not in key
+    for key, value in table.get("set", {}).items():
+        nested = isinstance(value, dict) and value and "." not in key and (key in owners or not written)
         flat |= {f"{key}.{inner}": item for inner, item in value.items()} if nested else {key: value}
     return flat
 

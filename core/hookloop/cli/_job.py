@@ -135,7 +135,8 @@ class Build:
         plugins = _registry.installed()
         for name, option in own.items():
             if name not in plugins and (table := self._take(name)):  # as in max_frames.audio=100
-                self._left[name] = (option.default if isinstance(option.default, dict) else {}) | table
+                whole = typed(name, self._left[name], option) if name in self._left else option.default
+                self._left[name] = (whole if isinstance(whole, dict) else {}) | table
         arguments, replaced = {}, {}
         for key in [key for key in self._left if "." not in key]:
             if key in fields and key not in own:

@@ -36,6 +36,7 @@ class Stop:
         self._run: Run | None = None
         self._interrupts = self._first_step = 0
         self._pid = os.getpid()
+        self._torchrun = os.getppid() if "TORCHELASTIC_RUN_ID" in os.environ else None
 
     def attach(self, run: Run) -> None:
         self._first_step = run.global_train_step
@@ -75,7 +76,12 @@ class Stop:
             if left <= 0 and self._run and self._run.global_train_step > self._first_step:
                 self.timed_out = True
                 self._run.request_stop()
-            elif select.select([reader], [], [], min(max(left, 0.005), 3600))[0]:
+            elif self._torchrun not in (None, os.getppid()):
+                # SIGUSR1 kills it without being passed on, and its workers would train on unseen.
+                self._torchrun = None
+                logger.warning("torchrun is gone")
+                os.kill(self._pid, signal.SIGTERM)
+            elif select.select([reader], [], [], min(max(left, 0.005), 0.5))[0]:
                 if not (number := reader.recv(1)[0]):
                     return
                 if number in SIGNALS:
