@@ -1,6 +1,7 @@
 """The gradclip plugin, against torch's own clipping and the cut normal's distribution function."""
 
 import dataclasses
+import itertools
 import math
 
 import pytest
@@ -149,15 +150,17 @@ def test_noise_follows_the_cut_normal(device):
     assert 1.999 < noise.abs().max() <= 2
 
 
-def test_the_extreme_draws_stay_inside_the_cut():
-    extremes = torch.tensor([-(2**31), 2**31 - 1]).float().mul_(_noise._EDGE / 2**31).erfinv_() * 2**0.5
-    assert extremes.abs().min() > 1.99999 and extremes.abs().max() <= 2
+def test_the_values_that_a_cpu_draws_from_have_the_cut_normals_moments():
+    values = torch.from_numpy(_noise._quantiles()).double() * 2**0.5
+    assert torch.equal(values, -values.flip(0)) and 1.999 < values.max() <= 2
+    assert values.square().mean().sqrt().item() == approx(CUT_DEVIATION, rel=2e-6)
 
 
 def test_every_entry_of_every_shape_gets_noise_of_its_own():
     shapes = [(), (0, 3), (7,), (7,), (700, 301), (1, 70_000), (3, 4, 5)]
     noise = torch.cat([part.flatten() for part in noise_of(shapes)])
-    assert noise.all() and len(noise.unique()) > 0.98 * len(noise)
+    neighbours = set(itertools.pairwise(noise.tolist()))
+    assert noise.all() and len(neighbours) > 0.999 * len(noise)
 
 
 def test_noise_does_not_depend_on_the_memory_format():

@@ -3,11 +3,13 @@
 `trunc_normal_` draws again until no value is outside, which takes many times as long.
 """
 
+import functools
 import math
 from collections.abc import Callable, Iterator
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 # Where erfinv(x) * sqrt(2) is 2, less enough that float32's rounding stays inside.
@@ -18,29 +20,38 @@ _CPU_BUCKET, _DEVICE_BUCKET = 2**16, 2**24
 
 
 def add_noise(gradients: list[Tensor], deviation: float, generator: torch.Generator) -> None:
-    uniform = _uniform(generator)
+    draw = _sampler(generator)
     for bucket in _buckets(gradients, _CPU_BUCKET if generator.device.type == "cpu" else _DEVICE_BUCKET):
         sizes = [piece.numel() for piece in bucket]
-        parts = uniform(sum(sizes)).erfinv_().split_with_sizes(sizes)
+        parts = draw(sum(sizes)).split_with_sizes(sizes)
         noise = [part.view(piece.shape) for part, piece in zip(parts, bucket, strict=True)]
         torch._foreach_add_(bucket, noise, alpha=deviation * math.sqrt(2))
 
 
-def _uniform(generator: torch.Generator) -> Callable[[int], Tensor]:
-    """Draws between the edges. Always float32: bfloat16 would leave only a few hundred values."""
+def _sampler(generator: torch.Generator) -> Callable[[int], Tensor]:
+    """Draws erfinv of a uniform number. Always float32: bfloat16 would leave only a few hundred values."""
     device = generator.device
     if device.type != "cpu":
-        return lambda size: torch.empty(size, dtype=torch.float32, device=device).uniform_(
-            -_EDGE, _EDGE, generator=generator
+        return lambda size: (
+            torch.empty(size, dtype=torch.float32, device=device)
+            .uniform_(-_EDGE, _EDGE, generator=generator)
+            .erfinv_()
         )
-    # Torch's CPU generator takes three times as long as this one.
+    # On a CPU, 16 of numpy's random bits and a look-up take a third of the time.
     bits = np.random.SFC64(generator.initial_seed())
 
     def draw(size: int) -> Tensor:
-        integers = bits.random_raw((size + 1) // 2).view(np.int32)[:size]
-        return torch.from_numpy(integers).float().mul_(_EDGE / 2**31)
+        places = bits.random_raw((size + 3) // 4).view(np.uint16)[:size]
+        return torch.from_numpy(_quantiles().take(places, mode="wrap"))
 
     return draw
+
+
+@functools.cache
+def _quantiles() -> NDArray[np.float32]:
+    """The middles of 65,536 equally likely intervals."""
+    middles = (torch.arange(2**16, dtype=torch.float64, device="cpu") + 0.5) / 2**15 - 1
+    return (middles * _EDGE).erfinv().float().numpy()
 
 
 def _buckets(gradients: list[Tensor], size: int) -> Iterator[list[Tensor]]:
