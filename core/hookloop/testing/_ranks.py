@@ -86,11 +86,12 @@ def _rank(rank: int, makers: list[bytes], folder: Path) -> None:
         outcome = trial.outcome()
         shared = {label: outcome[label] for label in (WEIGHTS, MOMENTS, FORWARD)}
         (folder / f"rank-{rank}").write_bytes(pickle.dumps(shared))
-        distributed.destroy_process_group()
+        distributed.barrier()
     except Exception as error:
         found = error if isinstance(error, Refusal) else Fault(f"on rank {rank}, {explain(error)}")
         # The first error is the cause. The other rank may then only find its peer gone.
         if not (folder / "error").exists():
             (folder / f"error-{rank}").write_bytes(pickle.dumps(found))
             (folder / f"error-{rank}").replace(folder / "error")
-        sys.exit(1)
+        os._exit(1)
+    os._exit(0)  # with no teardown: freeing a gloo group waits for threads that may be waiting for the GIL
