@@ -43,7 +43,7 @@ def step(model, batch):
 def reads_per_update(plugins, accumulate, on_nonfinite, run_dir=None):
     """The difference between a long run and a short one, which leaves out what an epoch's end reads."""
     counts = []
-    for updates in 4, 8:
+    for updates in 2, 4, 8:  # the first pays for what torch imports late
         model = network(batch_norm=True)
         recipe = Recipe(
             model=model,
@@ -58,7 +58,7 @@ def reads_per_update(plugins, accumulate, on_nonfinite, run_dir=None):
             engine.train()
         assert engine.run.updates == updates
         counts.append(reads.count)
-    return (counts[1] - counts[0]) / 4
+    return (counts[2] - counts[1]) / 4
 
 
 def usual():

@@ -6,6 +6,8 @@ Those that the backward did not reach (all of them, on a rank without a loss) ar
 second, empty backward. Every window thus makes the same collectives on the same buckets.
 """
 
+import inspect
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
@@ -25,7 +27,7 @@ class Reduction:
         self.discard(set(range(len(parameters))))
         holder = _Holder(model, parameters)
         self._sparse = {table.weight for table in holder.tables}
-        self._ddp = DistributedDataParallel(holder, init_sync=False, gradient_as_bucket_view=True)
+        self._ddp = _wrap(holder)
         self._ddp.register_comm_hook(None, _sum)
         self._reached: set[int] = set()
         self._used: set[int] = set()
@@ -89,6 +91,16 @@ class _Holder(nn.Module):
 
     def forward(self) -> None:
         return None
+
+
+def _wrap(holder: _Holder) -> DistributedDataParallel:
+    if "init_sync" in inspect.signature(DistributedDataParallel).parameters:
+        return DistributedDataParallel(holder, init_sync=False, gradient_as_bucket_view=True)
+    # Torch 2.6 broadcasts the weights, which are equal already, and the waiting backward would mind.
+    with ExitStack() as stack:
+        for parameter in holder.parameters():
+            stack.enter_context(torch.autograd.grad_mode._unsafe_preserve_version_counter(parameter))
+        return DistributedDataParallel(holder, gradient_as_bucket_view=True)
 
 
 class _Touch(torch.autograd.Function):
