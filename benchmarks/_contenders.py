@@ -22,13 +22,11 @@ Contender = Callable[[Work, Recipe], Mapping[str, float]]
 def ours(work: Work, recipe: Recipe) -> Mapping[str, float]:
     """With progress, the check for non-finite values, a line of metrics per step and a checkpoint."""
     plugins: list[Any] = ["progress"]
-    if clips := work.noise or work.value or work.norm:
+    if work.noise or work.value or work.norm:
         plugins.append(GradClip(noise=work.noise, value=work.value, norm=work.norm))
     with tempfile.TemporaryDirectory() as run_dir:
-        without = [] if clips else ["gradclip"]
-        return Engine(recipe, plugins=plugins, without=without, device=work.device, run_dir=run_dir).train()[
-            -1
-        ]
+        engine = Engine(recipe, plugins=plugins, device=work.device, run_dir=run_dir)
+        return engine.train()[-1]
 
 
 def hand_written(work: Work, recipe: Recipe, *, tuned: bool = False) -> Mapping[str, float]:
@@ -61,7 +59,7 @@ def ignite(work: Work, recipe: Recipe) -> Mapping[str, float]:
 
 
 def accelerate(work: Work, recipe: Recipe) -> Mapping[str, float]:
-    from accelerate import Accelerator
+    from accelerate import Accelerator  # type: ignore[import-untyped]
 
     accelerator = Accelerator(cpu=work.device.type == "cpu", device_placement=False)
     plain = Plain(work, recipe)

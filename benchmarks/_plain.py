@@ -1,7 +1,7 @@
 """What a person writes in plain torch, whichever trainer then runs it."""
 
 import math
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Iterable
 from typing import Any
 
@@ -35,8 +35,8 @@ class Plain:
 
     def start_epoch(self, epoch: int) -> None:
         self._epoch = epoch
-        self._totals: Counter[str] = Counter()
-        self._counts: Counter[str] = Counter()
+        self._totals: dict[str, Any] = defaultdict(int)
+        self._counts: dict[str, Any] = defaultdict(int)
         if hasattr(self.train_data, "set_epoch"):
             self.train_data.set_epoch(epoch)
 

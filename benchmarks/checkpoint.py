@@ -100,5 +100,6 @@ def main(device: torch.device, rounds: int = 3, width: int = 2000) -> None:
         [case, duration(theirs), duration(mine), ratio(mine, theirs)]
         for case, theirs, mine in zip(cases, plain, ours, strict=True)
     ]
-    title = f"{LAYERS * width * (width + 1) / 1e6:.0f} million parameters with AdamW's state; wall time; {rounds} rounds"
+    size = LAYERS * width * (width + 1)
+    title = f"{size / 1e6:.0f} million parameters with AdamW's state; wall time; {rounds} rounds"
     show(title, ["", "plain torch", "hookloop", "ratio (range)"], rows)

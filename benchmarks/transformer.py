@@ -37,7 +37,7 @@ def work(device: torch.device, steps: int, width: int) -> Work:
 def main(device: torch.device, rounds: int = 5, steps: int = 20, width: int = 256) -> None:
     noisy = work(device, steps, width)
     size = sum(parameter.numel() for parameter in noisy.recipe().model.parameters())
-    title = f"A transformer of {size / 1e6:.1f} million parameters on {TOKENS} tokens, AdamW, value and norm clipping"
+    title = f"A transformer of {size / 1e6:.1f} million parameters, AdamW, value and norm clipping"
     tuned = {"hand-tuned": hand_tuned, "hookloop": ours}
     compare(f"{title}, with noise", noisy, tuned, rounds)
     compare(f"{title}, without noise", dataclasses.replace(noisy, noise=0.0), tuned, rounds)

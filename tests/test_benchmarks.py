@@ -1,0 +1,49 @@
+"""The benchmarks run, and notice a contender that computes something else. No time is judged here."""
+
+import dataclasses
+import importlib
+import itertools
+import re
+
+import pytest
+import torch
+
+from benchmarks import tiny
+from benchmarks.__main__ import NAMES
+from benchmarks._compare import Different, compare
+from benchmarks._contenders import hand_written, ours
+
+CPU = torch.device("cpu")
+SMALL = {
+    "tiny": {"steps": 3},
+    "transformer": {"steps": 1, "width": 64},
+    "cmudict": {"path": "words.dict"},
+    "scaling": {"steps": 5},
+    "checkpoint": {"width": 8},
+    "compiled": {"names": ["demo"], "backend": "eager"},
+    "bf16_update": {"steps": 1, "width": 16, "rows": 100},
+    "planning": {"sizes": [1000, 10_000]},
+}
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+@pytest.mark.parametrize("name", NAMES)
+def test_a_benchmark_prints_ratios(name, device, capsys, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    words = map("".join, itertools.product("bdfgkl", repeat=3))
+    (tmp_path / "words.dict").write_text("".join(f"{word} {' '.join(word.upper())}\n" for word in words))
+    importlib.import_module(f"benchmarks.{name}").main(torch.empty(1, device=device).device, 1, **SMALL[name])
+    output = capsys.readouterr().out
+    assert re.search(r"\d\.\d\dx", output), output
+
+
+@pytest.mark.parametrize(
+    ("change", "words"), [({"norm": 0.5}, "other weights"), ({"noise": 0.02}, "other noise")]
+)
+def test_other_work_is_not_timed(change, words):
+    def cheat(work, recipe):
+        return ours(dataclasses.replace(work, **change) if work.noise or "norm" in change else work, recipe)
+
+    work = dataclasses.replace(tiny.work(CPU, 5), noise=0.01)
+    with pytest.raises(Different, match=words):
+        compare("", work, {"hand-written": hand_written, "cheat": cheat}, 1)
