@@ -54,7 +54,7 @@ class Recordings:
         return {"audio": audio, "text": [ALPHABET.index(letter) for letter in words], "seq_tag": name}
 
     def open(self, name: str) -> wave.Wave_read:
-        return wave.open(str(self.folder / f"{name}.wav"))
+        return wave.open(str(self.folder / f"{name}.wav"), "rb")
 
     def batches(self, order: str, workers: int) -> Batches:
         lengths = []  # from the files' headers, so that ordering reads no audio

@@ -4,6 +4,8 @@ Not torch's `SummaryWriter`: its files from the same second, or from another hos
 the ones that they continue, and readers then show the stale steps.
 """
 
+# mypy: disable-error-code="import-untyped"
+
 import logging
 import math
 import time
