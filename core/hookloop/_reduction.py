@@ -29,6 +29,9 @@ class Reduction:
         self._sparse = {table.weight for table in holder.tables}
         self._ddp = _wrap(holder)
         self._ddp.register_comm_hook(None, _sum)
+        # Freed after DDP's reducer. Were that the group's last owner, it would hold the GIL while
+        # it waits for the group's threads, which need it.
+        vars(self._ddp)["last_owner"] = self._ddp.process_group
         self._reached: set[int] = set()
         self._used: set[int] = set()
         self._nodes = [torch.autograd.graph.get_gradient_edge(parameter).node for parameter in parameters]
