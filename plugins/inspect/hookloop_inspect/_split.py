@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor, nn
 
 from . import _padding
@@ -114,7 +115,8 @@ class _Split:
     def is_made_with(self, first: float, second: float) -> bool:
         """Whether these factors make the whole gradient out of the parts' own."""
         one, other = self._parts
-        mixed = {name: first * one.get(name, 0) + second * other.get(name, 0) for name in one | other}
+        zero = torch.zeros(())
+        mixed = {name: first * one.get(name, zero) + second * other.get(name, zero) for name in one | other}
         return self.off_by(mixed) < min(self.tolerance, self.error / 4)
 
     def best_factors(self) -> list[float]:

@@ -18,7 +18,8 @@ def check(record: Record) -> Finding:
     moved = {name for gradients in applied for name, mark in gradients.items() if not mark.zero}
     missing = [name for name in record.trained if name not in reached]
     zero = [name for name in record.trained if name in reached - moved]
-    faults, notes = [], []
+    faults: list[str] = []
+    notes: list[str] = []
     if missing:
         faults += [
             f"No gradient in {len(applied)} updates: {listing(missing)}.",
