@@ -35,7 +35,7 @@ def needs(*folders):
 
 def pins(name):
     lines = (REPOSITORY / "requirements" / name).read_text(encoding="utf-8").splitlines()
-    pairs = [line.split("==") for line in lines if not line.startswith("#")]
+    pairs = [line.split("==") for line in lines if "==" in line and not line.startswith("#")]
     return {canonicalize_name(name): Version(version) for name, version in pairs}
 
 

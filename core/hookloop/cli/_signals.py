@@ -94,9 +94,9 @@ class Stop:
         if self.patient and interrupts < 2:
             return
         what = "quitting without saving" if self.patient else "stopped before training began"
-        cursor = "\x1b[?25h\n" if os.isatty(2) else ""  # a live bar has hidden it
+        fresh = "\n" if os.isatty(2) else ""  # below a live bar
         with contextlib.suppress(OSError):
-            os.write(2, f"{cursor}{signal.Signals(number).name}: {what}\n".encode())
+            os.write(2, f"{fresh}{signal.Signals(number).name}: {what}\n".encode())
         os._exit(128 + number)
 
 
