@@ -28,13 +28,13 @@ SMALL = {
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
 @pytest.mark.parametrize("name", NAMES)
-def test_a_benchmark_prints_ratios(name, device, capsys, tmp_path, monkeypatch):
+def test_a_benchmark_prints_its_times(name, device, capsys, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     words = map("".join, itertools.product("bdfgkl", repeat=3))
     (tmp_path / "words.dict").write_text("".join(f"{word} {' '.join(word.upper())}\n" for word in words))
     importlib.import_module(f"benchmarks.{name}").main(torch.empty(1, device=device).device, 1, **SMALL[name])
     output = capsys.readouterr().out
-    assert re.search(r"\d\.\d\dx", output), output
+    assert re.search(r"\| [\d.]+ [mu]?s +\||\d\.\d\dx", output), output
 
 
 @pytest.mark.parametrize(

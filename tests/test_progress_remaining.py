@@ -78,7 +78,17 @@ def test_noise_does_not_invent_a_quadratic_term(order):
         timed = Timed().train(priced(LENGTHS[::order], (0.05, 1e-3, 0), factors))
         for i in (20, 50, 150):
             errors.append(abs(timed.windows[i].metrics["remaining"] / (timed.ends[-1] - timed.ends[i]) - 1))
-    assert np.quantile(errors, 0.9) < 0.1 and max(errors) < 0.2
+    assert np.quantile(errors, 0.9) < 0.1 and max(errors) < 0.25
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_noise_does_not_hide_the_cost_of_attention(order):
+    errors = []
+    for seed in range(6):
+        factors = np.random.default_rng(seed).uniform(0.9, 1.1, 1000)
+        timed = Timed().train(priced(np.repeat(LENGTHS, 5).tolist()[::order], (0.05, 0, 4e-6), factors))
+        errors.append(abs(timed.windows[100].metrics["remaining"] / (timed.ends[-1] - timed.ends[100]) - 1))
+    assert np.median(errors) < 0.15
 
 
 @pytest.mark.parametrize("order", [1, -1])

@@ -13,10 +13,11 @@ from numpy.typing import NDArray
 
 Array = NDArray[np.float64]
 
-# Each term's share of an epoch's time. Three models in four have no cost that grows with length.
-_FIXED, _GROWING = (each.ravel() for each in np.meshgrid(np.linspace(0, 1, 33) ** 2, np.linspace(0, 0.9, 10)))
+# Each term's share of an epoch's time. Half of all models are taken to have none that grows with length.
+_GROWTHS = (0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.87, 0.93, 0.97, 0.99)
+_FIXED, _GROWING = (each.ravel() for each in np.meshgrid(np.linspace(0, 1, 33) ** 2, (0, *_GROWTHS)))
 _SHARES = np.column_stack([_FIXED * (1 - _GROWING), (1 - _FIXED) * (1 - _GROWING), _GROWING])
-_COMMON = np.where(_GROWING == 0, 13.5, 1 - _GROWING)
+_COMMON = np.where(_GROWING == 0, len(_GROWTHS), 1.0)
 _COMMON /= _COMMON.sum()
 _DRIFTS = (0.0, 0.3)  # the variance that the speed gains with each stretch, over that of the noise
 
