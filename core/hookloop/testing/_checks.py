@@ -11,6 +11,7 @@ from torch import nn
 from .._batch import map_leaves
 from .._plugins import HOOKS
 from .._random import seed_all
+from .._recipe import Mean
 from . import _globals
 from ._probes import Adder, DrawWatcher, GradModeWatcher, Saboteur, Scaler
 from ._trial import (
@@ -130,9 +131,15 @@ def resume(subject: Subject) -> None:
     lists and dicts, and put it back in `load_state_dict(state)`, which is called after `setup`."""
 
     def trial(**options: Any) -> Trial:
-        # With wrong labels the dev loss rises, which is when early stopping and its kin act on their state.
-        worsening = [batch | {"labels": (batch["labels"] + 1) % 3} for batch in batches(1)]
-        return subject.trial(before=[Saboteur(vetoed=[2])], eval_data=worsening, eval_every=2, **options)
+        def step(model: nn.Module, batch: Batch) -> Any:
+            # The dev loss rises, which is when early stopping and its kin act on their state.
+            loss = classify(model, batch)
+            rise = 0 if model.training else made.engine.run.global_train_step
+            return Mean(loss.total + rise * loss.count, loss.count)
+
+        fields: dict[str, Any] = {"step": step, "eval_data": batches(1, seed=1), "eval_every": 2}
+        made = subject.trial(before=[Saboteur(vetoed=[2])], **fields | options)
+        return made
 
     whole = trial()
     expected = whole.outcome()
