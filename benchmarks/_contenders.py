@@ -3,6 +3,7 @@
 The peers run at their fastest: no logger, no progress bar, no checkpoint and no check of the loss.
 """
 
+import dataclasses
 import importlib.util
 import logging
 import tempfile
@@ -27,6 +28,17 @@ def ours(work: Work, recipe: Recipe) -> Mapping[str, float]:
     with tempfile.TemporaryDirectory() as run_dir:
         engine = Engine(recipe, plugins=plugins, device=work.device, run_dir=run_dir)
         return engine.train()[-1]
+
+
+def ours_unchecked(work: Work, recipe: Recipe) -> Mapping[str, float]:
+    return ours(work, dataclasses.replace(recipe, on_nonfinite="ignore"))
+
+
+def ours_bare(work: Work, recipe: Recipe) -> Mapping[str, float]:
+    """No more than the others do: no progress, no check and no run directory."""
+    plugins = [GradClip(norm=work.norm)] if work.norm else []
+    recipe = dataclasses.replace(recipe, on_nonfinite="ignore")
+    return Engine(recipe, plugins=plugins, device=work.device).train()[-1]
 
 
 def hand_written(work: Work, recipe: Recipe, *, tuned: bool = False) -> Mapping[str, float]:

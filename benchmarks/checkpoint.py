@@ -1,5 +1,6 @@
 """Saving and resuming a large model through a run directory, against plain torch."""
 
+import gc
 import os
 import tempfile
 from functools import partial
@@ -58,6 +59,7 @@ def _ours(device: torch.device, width: int) -> tuple[float, float, float]:
         saved = _digest(engine.run.model, engine.run.optimizers[0])
 
         engine = Engine(_recipe(width), plugins=[marks], device=device, run_dir=run_dir)
+        gc.collect()
         start = wall_time(device)
         engine.train()
     if marks.state != saved:
@@ -67,9 +69,12 @@ def _ours(device: torch.device, width: int) -> tuple[float, float, float]:
 
 def _plain(device: torch.device, width: int) -> tuple[float, float, float]:
     """Seconds to save, to load the file, and to also give it to the model and the optimizer."""
-    recipe = _recipe(width)
-    model = recipe.model.to(device)
-    optimizer = torch.optim.AdamW(model.parameters(), fused=True)
+
+    def build() -> tuple[nn.Module, torch.optim.Optimizer]:
+        model = _recipe(width).model.to(device)
+        return model, torch.optim.AdamW(model.parameters(), fused=True)
+
+    model, optimizer = build()
     _step(model, torch.randn(1, width, device=device)).backward()
     optimizer.step()
     with tempfile.TemporaryDirectory() as folder:
@@ -78,15 +83,19 @@ def _plain(device: torch.device, width: int) -> tuple[float, float, float]:
             torch.save({"model": model.state_dict(), "optimizer": optimizer.state_dict()}, file)
             file.flush()
             os.fsync(file.fileno())
-        saved = wall_time(device)
+        saving = wall_time(device) - start
+
+        model, optimizer = build()  # as on our side: the old ones' memory is free to be used again
+        gc.collect()
+        start = wall_time(device)
         state = torch.load(file.name, weights_only=True)
         loaded = wall_time(device)
         model.load_state_dict(state["model"])
         optimizer.load_state_dict(state["optimizer"])
-        return saved - start, loaded - saved, wall_time(device) - saved
+        return saving, loaded - start, wall_time(device) - start
 
 
-def main(device: torch.device, rounds: int = 3, width: int = 2000) -> None:
+def main(device: torch.device, rounds: int = 7, width: int = 2000) -> None:
     results = alternate(
         {"plain": partial(_plain, device, width), "ours": partial(_ours, device, width)}, rounds
     )

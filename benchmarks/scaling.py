@@ -30,7 +30,7 @@ def _in_a_new_process(device: torch.device, steps: int) -> tuple[float, float]:
         return process.submit(_train, device, steps).result()
 
 
-def main(device: torch.device, rounds: int = 3, steps: int = 3000) -> None:
+def main(device: torch.device, rounds: int = 9, steps: int = 3000) -> None:
     sides = {f"{count:,}": partial(_in_a_new_process, device, count) for count in (steps, 10 * steps)}
     columns = {name: list(zip(*results, strict=True)) for name, results in alternate(sides, rounds).items()}
     short_times, short_peaks = next(iter(columns.values()))

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from hookloop import Recipe
 
 from ._compare import compare
-from ._contenders import everyone
+from ._contenders import everyone, ours_bare
 from ._work import Stopwatch, Work
 
 
@@ -29,12 +29,7 @@ def work(device: torch.device, steps: int, norm: float = 1.0) -> Work:
     return Work(recipe, device, norm=norm)
 
 
-def main(device: torch.device, rounds: int = 15, steps: int = 500) -> None:
-    cases = {
-        "norm clipping at 1": 1.0,
-        "norm clipping at 0.01, which every step needs": 0.01,
-        "no clipping": 0,
-    }
-    for name, norm in cases.items():
+def main(device: torch.device, rounds: int = 35, steps: int = 500) -> None:
+    for name, norm in ("norm clipping at 1", 1.0), ("no clipping", 0.0):
         title = f"A perceptron of width 32, batches of 8, SGD, {name}; {steps} steps"
-        compare(title, work(device, steps, norm), everyone(), rounds)
+        compare(title, work(device, steps, norm), everyone() | {"hookloop, bare": ours_bare}, rounds)

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from hookloop import Recipe
 
 from ._compare import compare
-from ._contenders import everyone, hand_tuned, ours
+from ._contenders import everyone, hand_tuned, ours, ours_unchecked
 from ._work import Stopwatch, Work
 
 SYMBOLS, TOKENS = 64, 16
@@ -34,11 +34,11 @@ def work(device: torch.device, steps: int, width: int) -> Work:
     return Work(recipe, device, noise=0.001, value=0.05, norm=1.0)
 
 
-def main(device: torch.device, rounds: int = 5, steps: int = 20, width: int = 256) -> None:
+def main(device: torch.device, rounds: int = 9, steps: int = 20, width: int = 256) -> None:
     noisy = work(device, steps, width)
     size = sum(parameter.numel() for parameter in noisy.recipe().model.parameters())
     title = f"A transformer of {size / 1e6:.1f} million parameters, AdamW, value and norm clipping"
-    tuned = {"hand-tuned": hand_tuned, "hookloop": ours}
+    tuned = {"hand-tuned": hand_tuned, "hookloop": ours, "hookloop, no check": ours_unchecked}
     compare(f"{title}, with noise", noisy, tuned, rounds)
     compare(f"{title}, without noise", dataclasses.replace(noisy, noise=0.0), tuned, rounds)
     # Few steps, because they are slow.
