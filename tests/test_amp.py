@@ -297,6 +297,17 @@ def test_an_lstm_trains_under_cpu_autocast(dtype, recompute):
     assert b"hookloop" not in pickle.dumps(model)
 
 
+def test_torchs_transformer_layers_are_evaluated_under_cpu_autocast():
+    model = nn.TransformerEncoder(nn.TransformerEncoderLayer(8, 2, 8, batch_first=True), 1)
+    padding = torch.arange(5) >= torch.tensor([[5], [3]])
+    recipe = Recipe(model=model, step=lambda m, x: m(x, src_key_padding_mask=padding)[:, :3, 0].exp().mean())
+    data = [torch.randn(2, 5, 8)]
+    expected = recipe.step(model.eval(), data[0]).item()
+    found = Engine(recipe, plugins=["amp"], device="cpu").evaluate(data)["loss"]
+    assert found == pytest.approx(expected, rel=0.03)
+    assert torch.backends.mha.get_fastpath_enabled()
+
+
 def test_onednn_comes_back_when_an_lstm_raises():
     lstm = nn.LSTM(2, 2)
     with _lstm.without_onednn([lstm]):

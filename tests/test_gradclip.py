@@ -11,6 +11,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from hookloop import Engine, EngineError, Recipe
+from hookloop_amp import Amp
 from hookloop_gradclip import GradClip, _clip, _noise
 from kit import Events, Slope, apply, assert_same_weights, cross_entropy, descend, network, points
 
@@ -180,6 +181,18 @@ def test_noise_in_another_dtype_is_the_float32_noise_rounded(dtype):
 def test_both_parts_of_a_complex_gradient_get_noise():
     (noise,) = noise_of([(20_000,)], torch.complex64)
     assert [noise.real.std().item(), noise.imag.std().item()] == approx([CUT_DEVIATION] * 2, rel=0.02)
+
+
+def test_a_gradient_that_torch_left_conjugated_is_unscaled_and_clipped():
+    model = nn.ParameterList([torch.zeros(1, dtype=torch.complex64)])
+    recipe = Recipe(
+        model=model,
+        step=lambda model, batch: (model[0].conj() * batch).real.sum(),
+        train_data=[torch.tensor([1 + 4j])],
+        optimizer=sgd,
+    )
+    Engine(recipe, plugins=[Amp(dtype="float32", scaler=True), GradClip(value=2)], device="cpu").train()
+    assert model[0].item() == -1 - 2j
 
 
 def test_noise_comes_from_the_engines_seed_and_leaves_the_global_stream_alone():

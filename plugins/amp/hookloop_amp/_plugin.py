@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from hookloop import EngineError, Event, Run, Stage, Step, hookimpl
 
+from ._attention import has_fast_path, without_fast_path
 from ._dtype import choose, dtype_name, slow_on_this_cpu
 from ._lstm import crashing_lstms, without_onednn
 from ._scale import LossScale
@@ -61,6 +62,7 @@ class Amp:
         self._scales = self._dtype is torch.float16 if self.scaler == "auto" else self.scaler
         self._warned = run.rank > 0
         self._lstms = crashing_lstms(run.model, run.device, self._dtype)
+        self._attends = has_fast_path(run.model, run.device)
         if self._scales:
             self._scale = LossScale(
                 run.device, self.init_scale, self.growth_interval, self.growth_factor, self.backoff_factor
@@ -89,11 +91,11 @@ class Amp:
     @hookimpl
     def run_ctx(self, run: Run) -> AbstractContextManager[object]:
         autocast = torch.autocast(run.device.type, self._dtype)
-        return self._guarding_lstms(autocast) if self._lstms else autocast
+        return self._guarded(autocast) if self._lstms or self._attends else autocast
 
     @contextmanager
-    def _guarding_lstms(self, autocast: torch.autocast) -> Iterator[None]:
-        with without_onednn(self._lstms), autocast:
+    def _guarded(self, autocast: torch.autocast) -> Iterator[None]:
+        with without_onednn(self._lstms), without_fast_path(), autocast:
             yield
 
     @hookimpl(specname="backward", wrapper=True)

@@ -59,7 +59,7 @@ def _by_dtype(parameters: list[nn.Parameter]) -> dict[torch.dtype, list[Tensor]]
             parameter.grad = gradient.coalesce()
             gradient = parameter.grad.values()
         if gradient.is_complex():
-            gradient = torch.view_as_real(gradient)
+            gradient = torch.view_as_real(gradient.conj() if gradient.is_conj() else gradient)
         groups[gradient.dtype].append(gradient)
     return groups
 

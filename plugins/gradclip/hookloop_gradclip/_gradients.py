@@ -14,5 +14,7 @@ def entries(parameters: list[nn.Parameter]) -> list[Tensor]:
             # An index may be listed several times, and its gradient is the sum.
             parameter.grad = gradient.coalesce()
             gradient = parameter.grad.values()
-        found.append(torch.view_as_real(gradient) if gradient.is_complex() else gradient)
+        if gradient.is_complex():
+            gradient = torch.view_as_real(gradient.conj() if gradient.is_conj() else gradient)
+        found.append(gradient)
     return found
