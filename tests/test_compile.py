@@ -9,6 +9,7 @@ import socket
 import pytest
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
 
 from hookloop import Engine, EngineError, Mean, Recipe, hookimpl
@@ -284,6 +285,16 @@ def test_inductor_resumes_exactly_with_dropout_beside_amp_and_bf16(backend, tmp_
 
     train(Interrupt(3), run_dir=tmp_path)
     assert_same_weights(train(run_dir=tmp_path), train())
+
+
+@pytest.mark.parametrize("reentrant", [True, False])
+def test_activation_checkpointing_recomputes_with_the_compiled_model(backend, reentrant):
+    def step(model, batch):
+        return checkpoint(model, batch.requires_grad_(), use_reentrant=reentrant).sum()
+
+    model = trained([Compile(backend=backend)], step=step, train_data=[torch.randn(3, 5)], epochs=1).run.model
+    assert (len(backend.graphs), backend.calls) == (1 + reentrant, 2)
+    assert "forward" not in vars(model)
 
 
 def test_a_missing_compiler_is_an_error_at_start():

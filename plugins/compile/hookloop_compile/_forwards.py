@@ -10,7 +10,7 @@ Function = Callable[..., Any]
 
 
 class CompiledForwards:
-    """Compiled `forward` methods that the model has only while the recipe's function runs.
+    """Compiled `forward` methods that the model has only while the recipe's function and backward run.
 
     At other times it is as the user made it, to be saved, copied, or given to another engine.
     """

@@ -3,7 +3,7 @@
 import difflib
 import functools
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Generator
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Literal
@@ -70,6 +70,7 @@ class Compile:
             if run.recipe.forward is not None:
                 run.recipe.forward = self._compile(run.recipe.forward)
             run.decline(self.run_ctx)
+            run.decline(self.backward)
             run.decline(self.report)
         if run.rank == 0:
             backend = getattr(self.backend, "__name__", self.backend)
@@ -99,6 +100,12 @@ class Compile:
     @hookimpl
     def run_ctx(self) -> AbstractContextManager[object]:
         return self._forwards.installed()
+
+    @hookimpl(wrapper=True)
+    def backward(self) -> Generator[None, object, object]:
+        # Activation checkpointing runs the model again here, and needs the same kernels and dropout masks.
+        with self._forwards.installed():
+            return (yield)
 
     @hookimpl
     def report(self, event: Event) -> None:
