@@ -284,6 +284,34 @@ def test_a_weight_that_is_used_a_thousand_times_gets_its_whole_gradient(layer):
     assert_close(trained(copy.deepcopy(layer), "bf16")[1], trained(layer)[1], within=0.005)
 
 
+LOOK_UPS = {
+    "bag": lambda bag, ids: bag(ids[None]),
+    "index": lambda bag, ids: bag.weight[ids],
+    "index pair": lambda bag, ids: bag.weight[ids, 1:],
+    "index_select": lambda bag, ids: torch.index_select(bag.weight, 0, index=ids),
+    "gather": lambda bag, ids: bag.weight.gather(0, ids[:, None]),
+}
+
+
+@pytest.mark.parametrize("name", LOOK_UPS)
+def test_a_row_that_is_looked_up_a_thousand_times_gets_its_whole_gradient(name):
+    bag = nn.EmbeddingBag(3, 4)
+    bag.example = torch.arange(3000) % 3
+    trained = functools.partial(train, step=lambda model, batch: LOOK_UPS[name](model, batch).sum())
+    assert_close(trained(copy.deepcopy(bag), "bf16")[1], trained(bag)[1], within=0.005)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_a_scripted_module_trains():
+    def model():
+        torch.manual_seed(0)
+        scripted = nn.Sequential(torch.jit.script(nn.Linear(4, 9)))
+        scripted.example = torch.randn(3, 4)
+        return scripted
+
+    assert_close(train(model(), "bf16")[1], train(model())[1])
+
+
 def test_kept_modules_run_in_float32_and_the_rest_goes_on_in_bfloat16():
     class Picky(nn.Linear):
         def forward(self, x):

@@ -154,6 +154,15 @@ def test_plain_sgd_is_float32_bit_for_bit_from_the_first_cast_on():
     assert (flat(model.all) - expected).abs().le(expected.abs() / 256).all()
 
 
+def test_fused_sgd_on_a_cpu_is_refused_where_it_would_not_move_the_weights():
+    def fused(model):
+        return optim.SGD(model.parameters(), 0.25, fused=True)
+
+    assert descend([[1] * 100], ["bf16"], optimizer=fused) == [-0.25] * 100
+    with pytest.raises(EngineError, match="fused SGD"):
+        descend([[1] * 100], [Bf16(update="nearest")], optimizer=fused)
+
+
 def test_small_updates_are_lost_only_when_rounding_to_nearest():
     assert descend([1] * 250, ["bf16"], start=1, rate=0.001) == [0.75]
     assert descend([1] * 20, [Bf16(update="nearest")], start=1, rate=0.001) == [1]

@@ -83,6 +83,15 @@ def check(optimizer: Optimizer, *, quiet: bool) -> None:
     )
 
 
+def check_nearest(optimizer: Optimizer, device: torch.device) -> None:
+    fused = any(group.get("fused") for group in optimizer.param_groups)
+    if fused and device.type == "cpu" and isinstance(optimizer, torch.optim.SGD):
+        raise EngineError(
+            "bf16: on a CPU, torch's fused SGD leaves most 16-bit weights unchanged; "
+            "drop fused=True, or set bf16.update=compensated"
+        )
+
+
 def _refers_to(value: object, trained: set[Tensor]) -> bool:
     if isinstance(value, Mapping):
         value = [*value.keys(), *value.values()]

@@ -70,10 +70,12 @@ class Bf16:
     def setup(self, run: Run) -> None:
         dtype: torch.dtype = getattr(torch, str(self.dtype))
         compensates = self.update == "compensated" and dtype in NARROW
-        if compensates:
-            for optimizer in run.optimizers:
+        for optimizer in run.optimizers:
+            if compensates:
                 _optimizers.check(optimizer, quiet=run.rank > 0)
-        else:
+            elif dtype in NARROW:
+                _optimizers.check_nearest(optimizer, run.device)
+        if not compensates:
             run.decline(self.optimizer_step)
         self._residuals = Residuals(run.model, run.optimizers) if compensates else None
         cast_model(run.model, dtype, self.keep_modules, self._residuals)

@@ -19,7 +19,8 @@ class Residuals:
         self._trained = {parameter for parameter in parameters(optimizers) if parameter.requires_grad}
         self._residuals: dict[Tensor, Tensor] = {}
         for module in model.modules():
-            if next(module.parameters(recurse=False), None) is not None:
+            takes_hooks = not isinstance(module, torch.jit.ScriptModule)
+            if takes_hooks and next(module.parameters(recurse=False), None) is not None:
                 module.register_load_state_dict_pre_hook(_OnLoad(self))
 
     def __getitem__(self, parameter: Tensor) -> Tensor:

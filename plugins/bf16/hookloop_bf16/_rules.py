@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional
 
 from ._rounding import NARROW
@@ -152,6 +152,30 @@ def _embedding(dtype: torch.dtype, func: Function, args: Any, kwargs: Keywords) 
     rows, places = ids.unique(return_inverse=True)
     vectors = func(rows, table, *rest, **kwargs).float()
     return func(places, vectors, scale_grad_by_freq=kwargs.get("scale_grad_by_freq", False)).to(table.dtype)
+
+
+@_rule("embedding_bag")
+def _bag(dtype: torch.dtype, func: Function, args: Any, kwargs: Keywords) -> Any:
+    """It stalls as an embedding does. `max_norm` writes to the table, and a sparse one is too big to copy."""
+    plain = func is functional.embedding_bag and not (kwargs.get("max_norm") or kwargs.get("sparse"))
+    if plain and _is_learning(table := args[1]) and table.is_cpu:
+        return _call_in(torch.float32, func, args, kwargs).to(table.dtype)
+    return func(*args, **kwargs)
+
+
+@_rule("__getitem__ index_select gather")
+def _look_up(dtype: torch.dtype, func: Function, args: Any, kwargs: Keywords) -> Any:
+    """`table[ids]` is an embedding too, and relative positions use a few rows thousands of times."""
+    if args and _is_learning(table := args[0]):
+        given = args[1] if len(args) == 2 and isinstance(args[1], tuple) else (*args[1:], *kwargs.values())
+        if any(isinstance(index, Tensor) and index.dim() for index in given):
+            return func(table.float(), *args[1:], **kwargs).to(table.dtype)
+    return func(*args, **kwargs)
+
+
+def _is_learning(table: Any) -> bool:
+    narrow = isinstance(table, nn.Parameter) and table.dtype in NARROW
+    return narrow and table.requires_grad and torch.is_grad_enabled()
 
 
 def _is_transformed(tensor: Tensor) -> bool:
