@@ -233,7 +233,7 @@ def test_accounts_are_logged_once_a_pass(caplog):
     for wrap in (list, iter):
         batches = Batches(wrap(ramps([1, 3, 8, 20])), max_frames=6, max_len=10)
         batches.shapes(), groups(batches, 2)
-    line = "epoch 2: 3 sequences used, 1 filtered, 1 oversize; 2 batches, 14.3% padding"
+    line = "a pass over 4 sequences: 3 used, 1 filtered, 1 oversize; 2 batches, 14.3% padding"
     assert caplog.messages == [line, line]
 
 

@@ -118,6 +118,38 @@ def test_the_dataset_is_told_the_epoch_but_measured_as_in_the_first():
     assert next(iter(batches))["x_len"].tolist() == [2, 2]
 
 
+def test_measuring_a_shared_dataset_does_not_change_the_epoch_of_a_pass_under_way():
+    class Dated(Noisy):
+        def set_epoch(self, epoch):
+            self.epoch = epoch
+
+        def __getitem__(self, index):
+            return {"epoch": self.epoch}
+
+    dataset, epochs = Dated(3), []
+    for batch in at_epoch(Batches(dataset, max_seqs=1), 2):
+        epochs.append(batch["epoch"].item())
+        Batches(dataset).shapes()  # as the progress plugin does with evaluation data
+    assert epochs == [2, 2, 2]
+
+
+def test_a_dataset_whose_size_depends_on_the_epoch_is_used_whole():
+    sizes = {1: 4, 2: 7, 3: 7, 4: 2, 5: 4}
+
+    class Curriculum(Noisy):
+        def set_epoch(self, epoch):
+            self.size = sizes[epoch]
+
+    def make():
+        return Batches(Curriculum(stretch=9), max_frames=30, order="sorted")
+
+    batches = make()
+    for epoch, size in sizes.items():
+        found = plain(at_epoch(batches, epoch))
+        assert sorted(tag for batch in found for tag in batch["seq_tag"]) == list(range(size))
+        assert found == plain(at_epoch(make(), epoch)), "a resumed run plans as a whole one does"
+
+
 @pytest.mark.parametrize("lengths", [None, [1, 1]])
 def test_errors_from_workers_name_the_item(lengths):
     class Unreadable(Noisy):

@@ -21,6 +21,9 @@ from ._survey import Counts, Survey, check_lengths
 
 log = logging.getLogger("hookloop.data")
 
+_TOLD: dict[int, int] = {}
+"""By `id`, the epoch that a dataset was last told. Several `Batches` may share one."""
+
 
 @dataclass(eq=False)
 class _Position:
@@ -104,6 +107,7 @@ class Batches:
         self._workers, self._seed = int(workers), int(seed)
         self._given = check_lengths(lengths, dataset)
         self._survey: Survey | None = None
+        self._surveyed_in = 1
         self._planned: tuple[int, Plan] | None = None
         self._stream: Stream | None = None
         self._position = _Position(epoch=1)
@@ -158,7 +162,10 @@ class Batches:
         self._tell_dataset(position.epoch)
         self._unfinished.append(position)
         try:
-            yield from self._follow_plan(position) if self._indexable else self._follow_stream(position)
+            for batch in self._follow_plan(position) if self._indexable else self._follow_stream(position):
+                yield batch
+                if hasattr(self.dataset, "set_epoch") and _TOLD[id(self.dataset)] != position.epoch:
+                    self._tell_dataset(position.epoch)
         finally:
             if position in self._unfinished:
                 self._unfinished.remove(position)
@@ -172,7 +179,7 @@ class Batches:
             position.batches, position.parts = plan.batch_of(position.mark), 0
             _warn_changed(f"after {position.mark} sequences")
         position.checksum = plan.checksum
-        self._report(position.epoch)
+        self._report()
         numbers = self._share(plan, position.batches)
         for parts in map_in_order(self._loader(), numbers, self._workers, torch.cuda.is_initialized()):
             if len(parts) > 1 and not self._warned_of_splits:
@@ -204,7 +211,7 @@ class Batches:
                 yield _pinned(stream.layout.collate(group, self._stream_size()))
         if stream.accounts.batches < position.mark:
             _warn_changed("at its end")
-        self._report(position.epoch)
+        self._report()
 
     def _stream_size(self) -> int:
         # How many sequences a filter will leave is not known until the end.
@@ -238,28 +245,37 @@ class Batches:
         return self._planned[1]
 
     def _surveyed(self) -> Survey:
-        if self._survey is None or self._survey.size != len(self.dataset):
-            # Always as in the first epoch, or a resumed run would plan by other lengths than a whole one.
+        epoch, survey = self._position.epoch, self._survey
+        if survey is None or self._surveyed_in not in (1, epoch) or survey.size != len(self.dataset):
+            # As in the first epoch, or a resumed run would plan by other lengths than a whole one;
+            # but a dataset that has another size there has other items, and is measured in each epoch.
             self._tell_dataset(1)
-            reader, given = Reader(self.dataset, self._seed, 1), check_lengths(self._given, self.dataset)
-            self._survey = Survey(reader, self._rules, self._order, self._length_key, given, self._workers)
-            self._planned = None
-            self._tell_dataset(self._position.epoch)
-        return self._survey
+            first_size = len(self.dataset)
+            self._tell_dataset(epoch)
+            like = 1 if len(self.dataset) == first_size else epoch
+            self._tell_dataset(like)
+            reader, given = Reader(self.dataset, self._seed, like), check_lengths(self._given, self.dataset)
+            survey = Survey(reader, self._rules, self._order, self._length_key, given, self._workers)
+            self._survey, self._surveyed_in, self._planned = survey, like, None
+            self._tell_dataset(epoch)
+        return survey
 
     def _tell_dataset(self, epoch: int) -> None:
         if hasattr(self.dataset, "set_epoch"):
             self.dataset.set_epoch(epoch)
+            _TOLD[id(self.dataset)] = epoch
 
-    def _report(self, epoch: int) -> None:
+    def _report(self) -> None:
+        """It names no epoch, which would make a pass over evaluation data read as training."""
         accounts = self.accounts()
         warn = not self._warned_of_limits and bool(accounts["filtered"] or accounts["oversize"])
         self._warned_of_limits |= warn
         if _ranks()[0] == 0:
             log.log(
                 logging.WARNING if warn else logging.INFO,
-                "epoch %d: %d sequences used, %d filtered, %d oversize; %d batches, %.1f%% padding",
-                *(epoch, accounts["sequences"], accounts["filtered"], accounts["oversize"]),
+                "a pass over %d sequences: %d used, %d filtered, %d oversize; %d batches, %.1f%% padding",
+                accounts["sequences"] + accounts["filtered"],
+                *(accounts["sequences"], accounts["filtered"], accounts["oversize"]),
                 *(accounts["batches"], 100 * accounts["padding"]),
             )
 
