@@ -82,6 +82,12 @@ def test_no_step_is_doubled_or_lost_after_stops_and_crashes(tmp_path, breaks):
     assert curves(tmp_path / "broken/tensorboard") == curves(tmp_path / "whole/tensorboard")
 
 
+def test_a_resume_writes_the_windows_that_a_whole_run_would(tmp_path):
+    engine(tmp_path, TensorBoard(every=3), Interrupt(2)).train()
+    engine(tmp_path, TensorBoard(every=3)).train()
+    assert [step for step, _ in curves(tmp_path / "tensorboard")["loss"]] == [1, 4, 7]
+
+
 def test_a_killed_process_leaves_the_steps_before_its_checkpoint_and_half_a_record(tmp_path):
     class Kill(Crash):
         @hookimpl

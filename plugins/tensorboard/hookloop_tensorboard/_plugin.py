@@ -57,7 +57,6 @@ class TensorBoard:
         from ._events import EventFile
 
         self._file = EventFile(Path(folder).expanduser().absolute())
-        self._windows = 0
 
     @hookimpl
     def report(self, run: Run, event: Event) -> None:
@@ -65,9 +64,8 @@ class TensorBoard:
         step = run.global_train_step
         if event.kind == "step" and event.mode == "train":
             self._file.open(first_new=step)
-            if self._windows % self.every == 0:
+            if (run.updates + run.skipped - 1) % self.every == 0:
                 self._file.write(step, event.metrics)
-            self._windows += 1
         elif event.kind == "epoch":  # its evaluation has been written already
             self._file.write_once(step, _under(event.metrics, ["train"]))
         elif event.kind == "eval":  # `Engine.evaluate` has plain keys, and no place on the curves
