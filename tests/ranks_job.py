@@ -19,7 +19,7 @@ from hookloop import Engine, EngineError, Mean, PiecewiseLinear, Recipe, hookimp
 from hookloop.data import Batches
 from hookloop_amp import Amp
 from hookloop_gradclip import GradClip
-from kit import Events, Interrupt, cross_entropy, descend, descent, network, points
+from kit import Events, Interrupt, Slope, cross_entropy, descend, descent, network, points
 
 RANK, SIZE = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
 ROUTES = ("first", "second", "reentrant", "table", "nothing", "empty")
@@ -124,6 +124,37 @@ def resumed_loader():
     return run([]), run([], FOLDER / "loader")
 
 
+class Thaw:
+    """Hands the first layer to the optimizer inside a window."""
+
+    name = "thaw"
+
+    @hookimpl
+    def pre_step(self, run):
+        if run.updates == 1 and len(run.optimizers[0].param_groups) == 1:
+            run.optimizers[0].add_param_group({"params": run.model[0].requires_grad_().parameters()})
+
+
+def thawed():
+    def run(plugins, run_dir=None):
+        model, data = network(), [points()[start : start + 3] for start in range(RANK, 18, 3)]
+        optimizer = torch.optim.Adam(model[4].parameters())
+        model[0].requires_grad_(False)
+        recipe = Recipe(model=model, step=cross_entropy, optimizer=optimizer, train_data=data, accumulate=2)
+        Engine(recipe, plugins=[Thaw(), *plugins], device="cpu", run_dir=run_dir).train()
+        return model.state_dict()
+
+    run([Interrupt(2)], FOLDER / "thawed")
+    return run([]), run([], FOLDER / "thawed")
+
+
+def calibrated():
+    """Only the last rank has data, which moves running statistics and gives no loss."""
+    model, data = network(batch_norm=True), [points()[:8][0]] * (RANK == SIZE - 1)
+    Engine(Recipe(model=model, step=lambda m, x: [m(x), None][1], train_data=data), device="cpu").train()
+    return model[1].num_batches_tracked.item()
+
+
 def dropout():
     drawn = []
     descend([1], step=lambda model, batch: drawn.append(torch.rand(()).item()) or model(batch))
@@ -196,6 +227,14 @@ def refusals():
             Engine(Recipe(step=routed, **fields), device="cpu")
         except EngineError as error:
             found.append(str(error))
+    model = nn.ModuleList([Slope(), Slope()])
+    model[RANK % 2].requires_grad_(False)
+    try:
+        Engine(
+            Recipe(model=model, step=lambda m, b: m[0](b) + m[1](b), train_data=[RANK]), device="cpu"
+        ).train()
+    except EngineError as error:
+        found.append(str(error))
     return found
 
 

@@ -15,6 +15,7 @@ import torch
 from torch import nn
 
 from hookloop import Checkpoints, Engine, EngineError, Recipe, hookimpl, load_weights
+from hookloop_amp import Amp
 from kit import Events, Interrupt, assert_same_weights, cross_entropy, descend, descent, network, points
 
 
@@ -235,3 +236,36 @@ def test_a_second_process_is_refused_until_the_first_is_dead(tmp_path):
         holder.kill()
         os.kill(worker, signal.SIGKILL)
         holder.join()
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+def test_a_scripted_part_is_saved_and_loaded(tmp_path):
+    def trained():
+        model = nn.Sequential(torch.jit.script(network(batch_norm=True)))
+        recipe = Recipe(model=model, step=cross_entropy, train_data=[points()[:8]])
+        Engine(recipe, device="cpu", run_dir=tmp_path).train()
+        return model
+
+    assert_same_weights(trained(), trained())
+
+
+def of_format_1(run_dir, *plugins):
+    """The run that format-1.pt comes from, stopped after its third window. That file is never remade."""
+    return descent(
+        [1, 2, 4, 8],
+        [Amp(dtype="float32", scaler=True, growth_interval=2), *plugins],
+        optimizer=lambda model: torch.optim.SGD(model.parameters(), 1, momentum=0.5),
+        lr_scheduler=lambda optimizer: torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5),
+        eval_data=[1],
+        accumulate=2,
+        epochs=2,
+        run_dir=run_dir,
+    )
+
+
+def test_a_checkpoint_of_format_1_is_resumed(tmp_path):
+    (tmp_path / "checkpoints").mkdir()
+    shutil.copy(Path(__file__).with_name("format-1.pt"), tmp_path / "checkpoints/step-0000000006.pt")
+    resumed, whole = of_format_1(tmp_path, events := Events()), of_format_1(None)
+    assert resumed.train() == whole.train() and len(events.windows) == 1
+    assert_same_weights(resumed.run.model, whole.run.model)

@@ -103,6 +103,21 @@ def test_stale_gradients_are_cleared():
     assert engine.run.model.weight.item() == -2
 
 
+def test_a_group_added_inside_a_window_is_divided_in_that_window():
+    late = Slope()
+
+    class Thaw:
+        name = "thaw"
+
+        @hookimpl
+        def pre_step(self, run, step):
+            if step.index == 0:
+                run.optimizers[0].add_param_group({"params": late.parameters()})
+
+    descend([1] * 3, [Thaw()], step=lambda model, batch: model(batch) + late(batch), accumulate=3)
+    assert late.weight.item() == approx(-1)
+
+
 def test_a_group_added_during_training_is_cleared_and_divided():
     model = nn.ModuleList([Slope(), Slope()])
     late = Slope()
@@ -224,6 +239,18 @@ def test_a_users_exception_keeps_its_type_and_gains_its_place():
     assert events.all[-1].kind == "end"
 
 
+def test_an_exception_between_batches_gains_its_place_too():
+    with pytest.raises(ZeroDivisionError) as caught:
+        descend([1, 1], schedule=lambda updates: 1 / (1 - updates))
+    assert caught.value.__notes__ == ["In epoch 1, after step 1."]
+
+
+def test_a_loader_with_one_position_cannot_be_evaluated_in_mid_epoch():
+    data = DataLoader([1.0, 2.0], num_workers=1, persistent_workers=True)
+    with pytest.raises(EngineError, match="'dev' is train_data itself"):
+        descend([1], train_data=data, eval_data=data, eval_every=1)
+
+
 def test_running_out_of_memory_in_training_says_what_to_lower():
     with pytest.raises(RuntimeError, match=r"(?s)float32\[2\].*Lower max_frames"):
         descend([(1, 2)], step=lambda model, batch: torch.empty(2**60))
@@ -270,6 +297,17 @@ def test_bad_input_is_named(fields, message):
 def test_a_bad_device_is_named(device, message):
     with pytest.raises(EngineError, match=message):
         Engine(Recipe(model=Slope(), step=apply), device=device)
+
+
+@pytest.mark.cuda
+def test_parameters_outside_the_model_move_to_the_device():
+    model, outside = Slope(2), Slope(2)
+    optimizer = torch.optim.SGD([model.weight, outside.weight], 1)
+    data = [torch.ones(2)]
+    Engine(
+        Recipe(model=model, step=lambda m, b: m(b) + outside(b), optimizer=optimizer, train_data=data)
+    ).train()
+    assert outside.weight.is_cuda and outside.weight.tolist() == [-1, -1]
 
 
 @pytest.mark.cuda

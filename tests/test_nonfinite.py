@@ -48,6 +48,18 @@ def test_a_bad_batch_might_as_well_not_have_come(place, value):
     )
 
 
+@pytest.mark.parametrize("gradients", [[math.nan, 1, 1, math.nan], [0] * 5 + [1] * 100 + [math.nan]])
+def test_a_buffer_that_seemed_constant_at_first_loses_only_the_bad_batch(gradients):
+    def step(model, batch):
+        model.total.data.add_(batch.sum())
+        return model(batch)
+
+    engine = descent(gradients, step=step)
+    engine.run.model.register_buffer("total", torch.zeros(()))
+    engine.train()
+    assert engine.run.model.total == gradients.count(1)
+
+
 def test_the_warning_names_the_step_and_the_windows_sequences(caplog):
     data = [{"x": x, "seq_tag": [f"{n}%s"]} for n, x in enumerate([1, 1, math.nan, 1])]
     descend([1], train_data=data, step=lambda model, batch: model(batch["x"]), accumulate=2)

@@ -12,9 +12,11 @@ import pytest
 import torch
 
 import ranks_job
-from kit import assert_same_weights
+from kit import assert_same_weights, network
 
-CASES = "routes resumed resumed_loader dropout skips inference collectives warnings refusals"
+CASES = (
+    "routes resumed resumed_loader thawed calibrated dropout skips inference collectives warnings refusals"
+)
 
 
 def torchrun(folder, cases, nodes, processes):
@@ -91,6 +93,16 @@ def test_another_number_of_ranks_keeps_the_optimizer_and_says_what_it_lost(job, 
     assert len(history) == 2 and last["optimizers"][0]["state"][0]["step"] == 2 + 2 * 7
 
 
+def test_a_layer_unfrozen_inside_a_window_stays_equal_and_is_resumed(job):
+    assert not torch.equal(job.thawed[0][0]["0.weight"], network()[0].weight)
+    for found in itertools.chain(*job.thawed):
+        assert_same_weights(found, job.thawed[0][0])
+
+
+def test_buffers_are_shared_after_a_window_without_a_loss(job):
+    assert job.calibrated == [1] * job.size
+
+
 def test_dropout_differs_between_ranks(job):
     assert len(set(job.dropout)) == job.size
 
@@ -115,7 +127,8 @@ def test_unsharded_data_gets_a_warning(job):
 
 
 def test_what_cannot_work_is_refused_by_name(job):
-    for closure, norm, shapes in job.refusals:
+    for closure, norm, shapes, frozen in job.refusals:
+        assert "train different parameters" in frozen
         assert "LBFGS" in closure and "SyncBatchNorm" in norm and "models differ" in shapes
 
 

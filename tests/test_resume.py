@@ -1,5 +1,6 @@
 """A stopped run ends as an uninterrupted one does."""
 
+import itertools
 import json
 import logging
 import random
@@ -11,11 +12,21 @@ from torch import nn
 from torch.optim import lr_scheduler
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
-from hookloop import Checkpoints, Engine, EngineError, PiecewiseLinear, Recipe, hookimpl
+from hookloop import Checkpoints, Engine, EngineError, PiecewiseLinear, Recipe, hookimpl, map_tensors
 from hookloop.data import Batches
 from hookloop_amp import Amp
 from hookloop_gradclip import GradClip
-from kit import Events, Interrupt, assert_same_weights, cross_entropy, descend, descent, network, points
+from kit import (
+    Events,
+    Interrupt,
+    Slope,
+    assert_same_weights,
+    cross_entropy,
+    descend,
+    descent,
+    network,
+    points,
+)
 
 
 class Augmented(Dataset):
@@ -230,6 +241,81 @@ def test_a_one_shot_iterator_goes_on_in_memory_and_is_replayed_from_disk(tmp_pat
     )
 
 
+def test_a_second_train_with_a_run_directory_goes_on_from_memory(tmp_path):
+    engine = descent([1], [Interrupt(1)], train_data=iter([1, 10, 100]), run_dir=tmp_path)
+    engine.train()
+    engine.run.optimizers[0].param_groups[0]["lr"] = 2
+    engine.train()
+    assert engine.run.model.weight.item() == -221
+
+
+@pytest.mark.parametrize("error", [KeyError, KeyboardInterrupt])
+@pytest.mark.parametrize("failing", [4, 8], ids=["before the first save", "after it"])
+def test_after_an_exception_the_same_engine_counts_each_batch_once(tmp_path, error, failing):
+    calls = itertools.count(1)
+
+    def step(model, batch):
+        if next(calls) == failing:
+            raise error
+        return model(batch)
+
+    fields = {"gradients": [1, 2, 4, 8], "accumulate": 2, "epochs": 2}
+    engine = descent(step=step, run_dir=tmp_path, **fields)
+    with pytest.raises(error):
+        engine.train()
+    assert_ends_alike(engine, descent(run_dir=tmp_path / "whole", **fields))
+    assert (tmp_path / "metrics.jsonl").read_text() == (tmp_path / "whole/metrics.jsonl").read_text()
+
+
+class Thaw:
+    """Unfreezes the first layer, once, and keeps no state."""
+
+    name = "thaw"
+
+    @hookimpl
+    def setup(self, run):
+        run.model[0].requires_grad_(False)
+
+    @hookimpl
+    def pre_step(self, run, step):
+        if step.mode == "train" and run.global_train_step == 2:
+            run.model[0].requires_grad_(True)
+            optimizer = run.optimizers[0]
+            if len(optimizer.param_groups[0]["params"]) == 2:
+                named = "param_names" in optimizer.param_groups[0]
+                layer = list(run.model[0].named_parameters("0") if named else run.model[0].parameters())
+                optimizer.add_param_group({"params": layer, "lr": 0.1})
+
+
+@pytest.mark.parametrize(
+    "trained", [lambda m: m.parameters(), lambda m: m[4].parameters(), lambda m: m[4].named_parameters()]
+)
+@pytest.mark.parametrize("plugins", [[], ["bf16"]])
+def test_a_layer_that_was_unfrozen_stays_so(tmp_path, trained, plugins):
+    plugins, fields = [Thaw(), *plugins], {"optimizer": lambda model: torch.optim.Adam(trained(model))}
+    whole = finished(None, plugins, **fields)
+    finished(tmp_path, [*plugins, Interrupt(4)], **fields)
+    assert_ends_alike(build(tmp_path, plugins, **fields), whole)
+
+
+def test_a_buffer_may_grow_in_training_but_not_in_the_recipe(tmp_path):
+    def step(model, batch):
+        model.seen = torch.cat([model.seen, batch])
+        return model(batch)
+
+    def seen(*plugins, table=2):
+        model = Slope()
+        model.register_buffer("seen", torch.zeros(0))
+        model.register_buffer("table", torch.zeros(table))
+        recipe = Recipe(model=model, step=step, train_data=torch.arange(3.0)[:, None])
+        Engine(recipe, plugins=plugins, device="cpu", run_dir=tmp_path).train()
+        return model.seen.tolist()
+
+    assert (seen(Interrupt(2)), seen()) == ([0, 1], [0, 1, 2])
+    with pytest.raises(EngineError, match=r"table is \[2\] and the model's \[3\]"):
+        seen(table=3)
+
+
 def test_a_crash_and_a_torn_line_leave_each_step_once(tmp_path):
     class Crash(Events):
         @hookimpl
@@ -397,3 +483,17 @@ def test_dropout_on_cuda_is_resumed_exactly(tmp_path):
 
     trained(tmp_path, Interrupt(7))
     assert_same_weights(trained(tmp_path), trained(None))
+
+
+@pytest.mark.cuda
+def test_a_state_that_was_mapped_to_the_gpu_loads():
+    engine = build()
+    engine.load_state_dict(map_tensors(torch.Tensor.cuda, finished(None, [Interrupt(2)]).state_dict()))
+    assert len(engine.train()) == 2
+
+
+@pytest.mark.cuda
+def test_the_dropout_inside_an_rnn_is_reported_on_cuda(caplog):
+    engine = Engine(Recipe(model=nn.LSTM(1, 1, 2, dropout=0.5), step=noisy), device="cuda")
+    engine.load_state_dict(engine.state_dict())
+    assert "cuDNN" in caplog.text

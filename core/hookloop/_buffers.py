@@ -9,6 +9,8 @@ from ._metrics import read
 
 Slot = tuple[nn.Module, str]
 
+_RECHECK = 100  # windows between two looks at the buffers that have seemed constant
+
 
 def slots(model: nn.Module) -> list[Slot]:
     """Where the buffers that belong to the model's state are. The others are caches."""
@@ -34,7 +36,7 @@ class Statistics:
         if not self._slots:
             return
         self._windows += 1
-        if self._windows == 2:
+        if self._windows % _RECHECK == 2:
             self._find_quiet_changes()
         copies, sources = [], []
         for slot in self._slots:
@@ -58,6 +60,8 @@ class Statistics:
         self._moving.update(slot for slot, moved in zip(quiet, changed, strict=True) if moved)
 
     def restore(self) -> None:
+        if self._kept:
+            self._find_quiet_changes()  # or the undoing would hide them
         for slot, (buffer, _, copy) in self._kept.items():
             if buffer.shape == copy.shape:
                 buffer.data.copy_(copy)  # through `.data`, so that a constant still counts as one

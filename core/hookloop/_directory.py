@@ -31,26 +31,31 @@ class Directory:
         self._saved: object = None
         self._saved_at = time.monotonic()
         self._warned = False
+        self._begun = self._ended_well = False
 
     @contextmanager
     def opened(self) -> Iterator[None]:
         """Lock the directory, and resume from it."""
         with ExitStack() as stack:
-            if (checkpoint := self._ranks.on_first(lambda: self._claim(stack))) is not None:
+            # What the engine itself has just saved is not loaded, which would undo the caller's edits.
+            own, self._ended_well = self._mark() if self._ended_well else None, False
+            checkpoint = self._ranks.on_first(lambda: self._claim(stack))
+            if checkpoint is not None and _mark_of(checkpoint["position"]) != own:
                 self._state.load(checkpoint)
                 self._book = checkpoint.get("directory", self._book)
                 self._saved = self._mark()
-                run = self._loop.run
-                if self._loop.finished:
-                    log.warning(
-                        "the run in %s is already finished; raise epochs or max_updates to go on", self._path
-                    )
-                else:
-                    log.info(
-                        "resuming %s after step %d, in epoch %d", self._path, run.global_train_step, run.epoch
-                    )
+            if checkpoint is not None:
+                self._announce()
             del checkpoint  # or a second copy of the weights would live as long as the run
             yield
+            self._ended_well = True
+
+    def _announce(self) -> None:
+        run = self._loop.run
+        if self._loop.finished:
+            log.warning("the run in %s is already finished; raise epochs or max_updates to go on", self._path)
+        else:
+            log.info("resuming %s after step %d, in epoch %d", self._path, run.global_train_step, run.epoch)
 
     def _claim(self, stack: ExitStack) -> dict[str, Any] | None:
         try:
@@ -58,7 +63,10 @@ class Directory:
             stack.enter_context(locked(self._path))
             remove_leftovers(self._path / "checkpoints")
             if (found := _checkpoints.newest(self._path)) is None:
-                self._set_metrics_aside()
+                if self._begun:  # this engine has failed before its first save, and goes on from memory
+                    self._book["metrics_bytes"] = self._journal.flush()
+                else:
+                    self._set_metrics_aside()
                 return None
             for step, path in _checkpoints.listed(self._path).items():
                 if step > found[0]:  # out of the way, or they would count as the last ones
@@ -79,7 +87,7 @@ class Directory:
 
     def begin(self) -> None:
         """Training is about to go on."""
-        self._saved_at = time.monotonic()
+        self._saved_at, self._begun = time.monotonic(), True
         self._ranks.on_first(lambda: self._journal.open(self._book["metrics_bytes"]))
 
     def is_due(self) -> bool:
@@ -96,8 +104,7 @@ class Directory:
         return _checkpoints.ranked(scores, self._policy.metric, self._policy.mode)[: self._policy.keep_best]
 
     def _mark(self) -> object:
-        position = self._loop.position
-        return position.windows, position.epoch, position.evaluated_at
+        return _mark_of(vars(self._loop.position))
 
     def save(self, scores: dict[str, float] | None = None) -> None:
         if scores is None and self._saved == self._mark():
@@ -135,3 +142,7 @@ class Directory:
             log.warning(
                 "no best checkpoint is kept: checkpoints.metric is %r%s", metric, suggest(metric, record)
             )
+
+
+def _mark_of(position: dict[str, Any]) -> object:
+    return position["windows"], position["epoch"], position["evaluated_at"]

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch.utils.data import DataLoader
 
 from . import _checkpoints, _device, _optimizers, _ranks
 from ._checkpoints import Checkpoints
@@ -191,6 +192,11 @@ class Engine:
         uses = {"train_data": (recipe.train_data, several)}
         for name, data in eval_sets(recipe).items():
             uses[f"eval_data {name!r}"] = (data, several or bool(recipe.eval_every))
+            if recipe.eval_every and data is recipe.train_data and _has_one_position(data):
+                raise EngineError(
+                    f"eval_data {name!r} is train_data itself, which would lose its place at each "
+                    "evaluation; make a second loader"
+                )
         for label, (data, repeated) in uses.items():
             _require_iterable(label, data)
             if repeated and isinstance(data, types.GeneratorType):
@@ -200,6 +206,12 @@ class Engine:
                 )
             if run.world_size == 1 and not hasattr(data, "set_epoch") and length(data) == 0:
                 raise EngineError(f"{label} is empty: it has no batch")
+
+
+def _has_one_position(data: Any) -> bool:
+    if isinstance(data, DataLoader):
+        return data.persistent_workers or hasattr(data, "state_dict")
+    return isinstance(data, Iterator)
 
 
 def _require_iterable(label: str, data: Any) -> None:

@@ -20,19 +20,24 @@ _DTYPE = attrgetter("dtype")
 class Gradients:
     def __init__(self, model: nn.Module, optimizers: list[Optimizer]) -> None:
         self._model, self._optimizers = model, optimizers
-        self._groups = -1
+        self._size = -1
         self.trained: list[nn.Parameter] = []
         self._every: list[nn.Parameter] = []
 
     def clear(self) -> None:
-        groups = 0
-        for optimizer in self._optimizers:
-            groups += len(optimizer.param_groups)
-        if groups != self._groups:  # `add_param_group` is how people unfreeze a layer
-            self._groups = groups
-            self._collect()
+        self.refresh()
         for parameter in self._every:
             parameter.grad = None
+
+    def refresh(self) -> None:
+        """Notice parameters that an optimizer has gained, which is how people unfreeze a layer."""
+        size = 0
+        for optimizer in self._optimizers:
+            for group in optimizer.param_groups:
+                size += len(group["params"])
+        if size != self._size:
+            self._size = size
+            self._collect()
 
     def _collect(self) -> None:
         owned = dict.fromkeys(

@@ -16,7 +16,9 @@ def plain_key(model: nn.Module, key: str) -> str:
     for part in key.split("."):
         if part != "_orig_mod" and not (part == "module" and isinstance(holder, _PARALLEL)):
             parts.append(part)
-        if (child := holder._modules.get(part)) is not None:
+        if (
+            part in holder._modules and (child := holder._modules[part]) is not None
+        ):  # TorchScript's has no get
             holder = child
     return ".".join(parts)
 

@@ -24,7 +24,7 @@ from ._recipe import eval_sets
 from ._replicas import Replicas, Solo
 from ._run import Event, Run, Step
 from ._schedule import Schedule
-from ._step import call, explain
+from ._step import call, explain, locate
 from ._window import Window
 
 log = logging.getLogger("hookloop")
@@ -64,6 +64,7 @@ class Loop:
         self._move = mover(run.device)
         self._early = [transform for transform in plugins.transforms if transform.stage <= Stage.INSPECT]
         self._late = [transform for transform in plugins.transforms if transform.stage > Stage.INSPECT]
+        self._steps_done = 0
         self._needs_closure = any(map(requires_closure, run.optimizers))
 
     def _update(self, batches: list[Any]) -> bool:
@@ -84,6 +85,7 @@ class Loop:
                     plugins.pre_step(run=run, step=step)
                 total = window.add(call(run.recipe.step, run, plugins, step))
                 if len(steps) == len(batches):
+                    self.gradients.refresh()
                     team.begin(window, len(batches))  # the last backward carries the reduction
                 if total is not None:
                     self._backward(step, window.share(total))
@@ -113,9 +115,10 @@ class Loop:
             else:
                 run.updates += 1
                 self.position.sums.include(window.sums)
-            team.share_buffers()
+        team.share_buffers()
         self.feed.index += len(batches)
         self.position.windows += 1
+        self._steps_done = run.global_train_step
         if plugins.report:
             plugins.report(run=run, event=Event("step", "train", window.metrics(), skipped))
         if not window.empty:
@@ -156,11 +159,17 @@ class Loop:
     def train(self, keeper: Keeper | None) -> None:
         """Run epochs until the recipe is done or someone asks for a stop."""
         self.team.prepare()
-        while not self.finished:
-            if any(self.ranks.gather(self.run._stopping)) or not self._epoch(keeper):
-                if keeper:
-                    keeper.save()
-                break
+        self._steps_done = self.run.global_train_step
+        try:
+            while not self.finished:
+                if any(self.ranks.gather(self.run._stopping)) or not self._epoch(keeper):
+                    if keeper:
+                        keeper.save()
+                    break
+        except BaseException as error:
+            locate(error, self.run)
+            self.run.global_train_step = self._steps_done  # an unfinished window will be run again
+            raise
 
     def _epoch(self, keeper: Keeper | None) -> bool:
         """Run one epoch, or the rest of one. False when a stop cuts it short."""

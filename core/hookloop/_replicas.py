@@ -42,7 +42,7 @@ class Solo:
         """Make the window's sums, norm and vetoes those of all ranks."""
 
     def share_buffers(self) -> None:
-        """After an update."""
+        """After a window."""
 
     def end(self, stop: bool, save: bool) -> tuple[bool, bool]:
         """Whether to stop, and whether to save."""
@@ -66,11 +66,15 @@ class Replicas(Solo):
     def begin(self, window: Window, batches: int) -> int:
         (count,) = read([window.count])
         trained = [parameter for parameter in self._gradients.trained if parameter.requires_grad]
-        sizes, counts, widths = zip(*self._ranks.gather((batches, count, len(trained))), strict=True)
-        if len(set(widths)) > 1:
-            raise EngineError(f"ranks must freeze the same parameters, but they train {list(widths)} of them")
+        frozen = hash(tuple([parameter.requires_grad for parameter in self._gradients.trained]))
+        sizes, counts, marks = zip(*self._ranks.gather((batches, count, frozen)), strict=True)
+        if len(set(marks)) > 1:
+            raise EngineError(
+                "the ranks train different parameters. Freeze, unfreeze and add groups in `report`, "
+                "which also runs on a rank that has run out of data"
+            )
         self._count, self._elsewhere = sum(counts), sum(sizes) - batches
-        self._leader = next((rank for rank, each in enumerate(counts) if each), 0)
+        self._leader = next((rank for rank, each in enumerate(counts if any(counts) else sizes) if each), 0)
         if self._count > 0:
             if self._reduction is None or not self._reduction.covers(trained):
                 if self._reduction:
@@ -106,7 +110,7 @@ class Replicas(Solo):
             self._reduction.discard(set.intersection(*map(set, unused)))
 
     def share_buffers(self) -> None:
-        """Running statistics are those of the first rank that had something to learn from."""
+        """Running statistics are those of the first rank that had a loss, or else a batch."""
         broadcast([getattr(*slot) for slot in self._buffers], self._leader)
 
     def end(self, stop: bool, save: bool) -> tuple[bool, bool]:

@@ -80,7 +80,7 @@ class Step:
         """Add a number or a scalar tensor to this window's event. The last value wins.
 
         In training, `combine` (say, `max`) merges the values that ranks log before the update
-        is decided. Without it each rank reports its own.
+        is decided; it is pickled, so a lambda will not do. Without it each rank reports its own.
         """
         self._window.log(key, value, combine)
 

@@ -6,8 +6,10 @@ import logging
 from collections.abc import Collection
 from typing import Any
 
+from torch import Tensor, nn
+
 from . import _random, _settings
-from ._batch import listing
+from ._batch import listing, map_tensors
 from ._checkpoints import FORMAT, check_format
 from ._errors import EngineError
 from ._keys import load_plain, misfits, plain_state
@@ -15,6 +17,7 @@ from ._loop import Loop, Position
 from ._metrics import Sums
 from ._replicas import part_ways
 from ._safe import as_plain, why_unsafe
+from ._structure import Structure
 
 log = logging.getLogger("hookloop")
 
@@ -25,6 +28,7 @@ class State:
     def __init__(self, loop: Loop, without: Collection[str]) -> None:
         self._loop, self._run, self._without = loop, loop.run, without
         self._settings = _settings.snapshot(loop.run, loop.schedule.schedulers)
+        self._structure = Structure(loop.run)
         self._streams: dict[str, Any] | None = None
         """The random streams of a run that is not training now."""
         self._others: dict[int, Any] = {}
@@ -62,6 +66,7 @@ class State:
             "format": FORMAT,
             "model": plain_state(run.model),
             "extra_parameters": [parameter.detach() for parameter in self._extra_parameters()],
+            "structure": self._structure.save(),
             "optimizers": optimizers,
             "schedulers": as_plain([s.state_dict() for s in loop.schedule.schedulers]),
             "plugins": {name: state for name, state in plugins.items() if not _is_empty(state)},
@@ -96,6 +101,8 @@ class State:
         self._require_fit(state)
         self._require_groups(state)
 
+        self._structure.load_model(state["structure"])
+        self._structure.load_groups(state["structure"])
         load_plain(run.model, state["model"])
         for parameter, value in zip(self._extra_parameters(), state["extra_parameters"], strict=True):
             parameter.detach().copy_(value)
@@ -115,6 +122,7 @@ class State:
 
     def load_for_inference(self, state: dict[str, Any]) -> None:
         self._require_fit(state)
+        self._structure.load_model(state["structure"])
         load_plain(self._run.model, state["model"])
         self._load_plugins(state)
         for name in _COUNTERS:
@@ -138,7 +146,7 @@ class State:
 
     def _require_fit(self, state: dict[str, Any]) -> None:
         own, saved = plain_state(self._run.model), state["model"]
-        problems = misfits(own, saved)
+        problems = misfits({key: own[key] for key in own if key not in state["structure"]["shapes"]}, saved)
         if lacking := sorted(own.keys() - saved.keys()):
             problems.append(f"it lacks {listing(lacking, most=5)}")
         if surplus := sorted(saved.keys() - own.keys()):
@@ -152,6 +160,8 @@ class State:
     def _require_groups(self, state: dict[str, Any]) -> None:
         then = [[len(group["params"]) for group in each["param_groups"]] for each in state["optimizers"]]
         now = [[len(group["params"]) for group in each.param_groups] for each in self._run.optimizers]
+        for sizes, groups in zip(now, self._structure.lacking_groups(state["structure"]), strict=True):
+            sizes += map(len, groups)
         if then != now:
             raise EngineError(
                 f"cannot resume: the optimizers' groups had {then} parameters, and now have {now}"
@@ -160,15 +170,18 @@ class State:
     def _load_rank(self, state: dict[str, Any]) -> None:
         """This rank's random streams and position, if the ranks are those that saved them."""
         loop, run = self._loop, self._run
-        own = state["ranks"].get(run.rank) if state["world_size"] == run.world_size else None
+        ranks = map_tensors(Tensor.cpu, state["ranks"])  # `map_location` may have moved generators' states
+        own = ranks.get(run.rank) if state["world_size"] == run.world_size else None
         if all(loop.ranks.gather(own is not None)) and own:
-            self._streams, self._others = own["random"], dict(state["ranks"])
+            self._streams, self._others = own["random"], ranks
             self._shared_streams = own["shared_streams"]
             loop.feed.load_state_dict(own["data"])
             if run.device.type not in own["random"] or (run.device.type == "cpu" and len(own["random"]) > 3):
                 log.warning("the checkpoint comes from another kind of device, so the resume is not exact")
+            elif run.device.type == "cuda" and any(map(_has_cudnn_dropout, run.model.modules())):
+                log.warning("the resume is not exact: cuDNN does not give out the state of an RNN's dropout")
             return
-        self._streams = next(iter(state["ranks"].values()))["random"]
+        self._streams = next(iter(ranks.values()))["random"]
         self._others, self._shared_streams = {}, run.world_size > 1
         loop.feed.load_state_dict(None)
         lost = "the random streams"
@@ -180,10 +193,14 @@ class State:
         log.warning(
             "the checkpoint has the state of %d ranks and this job has %d: weights, optimizers and counters "
             "are kept, but not %s",
-            len(state["ranks"]),
+            len(ranks),
             run.world_size,
             lost,
         )
+
+
+def _has_cudnn_dropout(module: nn.Module) -> bool:
+    return isinstance(module, nn.RNNBase) and module.dropout > 0 and module.num_layers > 1
 
 
 def _is_empty(state: Any) -> bool:

@@ -52,3 +52,12 @@ def explain(error: BaseException, run: Run, step: Step) -> None:
             "Out of memory. Lower max_frames, max_seqs or the batch size, and raise accumulate by the same "
             "factor to keep the update as it is; max_len or chunk limits a single long sequence."
         )
+
+
+def locate(error: BaseException, run: Run) -> None:
+    """For what has failed between batches: an optimizer, a schedule, a hook or a loader."""
+    if not isinstance(error, EngineError | KeyboardInterrupt | SystemExit) and not hasattr(
+        error, "__notes__"
+    ):
+        rank = f" on rank {run.rank}" if run.world_size > 1 else ""
+        error.add_note(f"In epoch {run.epoch}, after step {run.global_train_step}{rank}.")
