@@ -158,6 +158,10 @@ def test_progress_is_on_unless_dropped():
         ("--set model=big", 2, "give it in the recipe"),
         ("--set seed=1", 2, "--seed"),
         ("--set lr", 2, "KEY=VALUE"),
+        ("--set zzz=1", 2, "choose from accumulate, epochs, eval_every, lr, max_updates, on_nonfinite, pl"),
+        ("--set optimizer=sgd", 2, "give it in the recipe"),
+        ("--max-updates 3", 2, "--set max_updates=VALUE"),
+        ("--plugins amp", 2, "--plugin"),
         ("--time-limit soon", 2, "bad time limit"),
         ("--device cuda:99", 1, "'cuda:99' is not available"),
     ],
@@ -176,6 +180,7 @@ def test_a_bad_setting_is_named_and_leaves_nothing(args, status, message):
         ("tiny.py", "def broken(:", 1, "syntax error in"),
         ("tiny.py", "import not_installed", 1, "No module named 'not_installed'"),
         ("tiny.py", "def recipe(): pass", 1, "must return a hookloop.Recipe, not NoneType"),
+        ("tiny.py --set size=x", "def recipe(size=1): pass", 2, "it takes a number"),
         ("tiny.py", "def recipe(path): pass", 2, "--set path=VALUE"),
         (
             "tiny.py",
@@ -188,7 +193,14 @@ def test_a_bad_setting_is_named_and_leaves_nothing(args, status, message):
 )
 def test_a_bad_recipe_is_named(name, code, status, message):
     write_recipe(".", code)
-    assert message in refusal("run", name, status=status)
+    assert message in refusal("run", *name.split(), status=status)
+
+
+def test_a_folder_or_another_kind_of_file_is_not_run_as_a_recipe():
+    os.mkdir("runs")
+    Path("job.yaml").write_text("lr: 0.1")
+    assert "runs is a folder without a config.toml" in refusal("run", "runs")
+    assert "job.yaml is neither a recipe (.py) nor a config" in refusal("run", "job.yaml")
 
 
 def test_a_recipe_that_cannot_be_trained_leaves_nothing():
@@ -237,6 +249,14 @@ def test_the_demo_never_starts_over_another_run():
     engine("run", write_recipe("."), "--run-dir", "run")
     os.remove("run/config.toml")
     assert "name its recipe" in refusal("run", "--run-dir", "run")
+
+
+def test_only_a_run_without_a_recipe_is_the_demo_and_says_so(monkeypatch, tmp_path):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    engine("run", write_recipe("."), "--run-dir", "run")
+    log = engine("run", "--run-dir=~/run").stderr  # a shell leaves this tilde alone
+    assert "finished" in log and "demo:" not in log
+    assert "this is the demo" in engine("run", "--run-dir", "rnu", "--set", "zzz=1", status=2).stderr
 
 
 def test_a_hand_written_config_in_the_run_directory_is_kept():
@@ -310,6 +330,12 @@ def test_dry_run_describes_the_run_and_writes_nothing():
     ]
     assert "backward amp Stage.UNSCALE amp Stage.CLIP_NORM gradclip optimizer_step (default)" in text
     assert re.search(r"number 4 of 4: .*float32\[4, 5, 3\].* trial loss \d", text)
+    assert os.listdir() == ["tiny.py"]
+
+
+def test_dry_run_keeps_its_trial_out_of_a_loggers_files():
+    flags = ["--plugin", "tensorboard", "--set", "tensorboard.log_dir=curves", "--dry-run"]
+    assert "progress, tensorboard" in engine("run", write_recipe("."), *flags).stdout
     assert os.listdir() == ["tiny.py"]
 
 

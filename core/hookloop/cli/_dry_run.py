@@ -10,6 +10,7 @@ from typing import Any
 
 import click
 import numpy as np
+import pluggy
 import torch
 
 from .. import _batch
@@ -139,6 +140,7 @@ def _trial(engine: Engine, batch: Any) -> str:
     recipe.max_updates, recipe.accumulate = _TRIAL_UPDATES, 1
     recipe.epochs = run.epochs = 1
     engine._loop.feed = Feed(run, engine._loop.ranks)
+    _leave_out_loggers(engine._plugins.manager)
     began = time.perf_counter()
     with warnings_only():  # progress through this made-up epoch would mislead
         loss = engine.train()[-1].get("train/loss", math.nan)
@@ -146,3 +148,10 @@ def _trial(engine: Engine, batch: Any) -> str:
     if run.device.type == "cuda":
         text += f", peak memory {torch.cuda.max_memory_allocated(run.device) / 1e6:,.0f} MB"
     return text + (f"; {run.skipped} more were skipped" if run.skipped else "")
+
+
+def _leave_out_loggers(manager: pluggy.PluginManager) -> None:
+    """A plugin that only hears reports would write the trial's steps among those of a real run."""
+    for plugin in manager.get_plugins():
+        if {hook.name for hook in manager.get_hookcallers(plugin) or ()} <= {"setup", "report"}:
+            manager.unregister(plugin)

@@ -18,7 +18,7 @@ from .._errors import EngineError, suggest
 from . import _config, _source
 from ._config import Config
 from ._console import BadSetting, logger
-from ._options import REQUIRED, Option, Text, options_of, plain, typed
+from ._options import REQUIRED, Option, Text, describe, options_of, plain, typed
 
 if TYPE_CHECKING:
     from .._checkpoints import Checkpoints
@@ -145,8 +145,9 @@ class Build:
                 arguments[key] = self._typed(key, self._left.pop(key), own.get(key) or own["**"])
             else:
                 flag = key in ("seed", "device", "run_dir", "time_limit")
-                hint = f"; it is not under [set], and its flag is --{key.replace('_', '-')}"
-                raise BadSetting(f"unknown option {key!r}{hint if flag else suggest(key, own | fields)}")
+                hint = f"; give it as --{key.replace('_', '-')}, or in a config above [set]"
+                settable = [*own, *(name for name in fields if describe(fields[name].kind))]
+                raise BadSetting(f"unknown option {key!r}{hint if flag else suggest(key, settable)}")
         self._note_defaults("", own, arguments, "the recipe")
         return arguments, replaced
 
@@ -216,6 +217,10 @@ def settings_of(source: str | None) -> Config:
         return _config.read(config)
     if source.lower().endswith(".toml"):
         return _config.read(Path(source))
+    if os.path.isdir(source) and not any(map(os.path.isfile, [f"{source}/__init__.py", f"{source}.py"])):
+        raise BadSetting(f"{source} is a folder without a {_config.NAME}; give a run's own, or a recipe")
+    if os.path.isfile(source) and Path(source).suffix not in ("", ".py"):
+        raise BadSetting(f"{source} is neither a recipe (.py) nor a config (.toml)")
     return Config(recipe=_config.locate(source, Path.cwd()))
 
 

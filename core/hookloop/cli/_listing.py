@@ -37,7 +37,7 @@ def plugins(name: str | None) -> None:
         default = plain(option.default)
         default = default if isinstance(default, str) else json.dumps(default)
         takes = describe(option.kind)
-        takes = f"[{takes}]" if takes not in ("", "none") else "[only from Python]"
+        takes = f"[{takes}]" if takes else "[only from Python]"
         rows.append(
             (
                 f"{key} (required)" if option.default is REQUIRED else f"{key} = {default}",

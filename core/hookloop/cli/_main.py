@@ -65,6 +65,9 @@ class _Commands(click.Group):
         try:
             with _console.logging_to_stderr():
                 return super().invoke(ctx)
+        except click.NoSuchOption as error:
+            _point_to_set(error)
+            raise
         except (click.ClickException, click.exceptions.Exit, click.Abort):
             raise
         except KeyboardInterrupt:
@@ -72,6 +75,14 @@ class _Commands(click.Group):
         except Exception as error:
             _console.show(error)
             ctx.exit(2 if isinstance(error, _console.BadSetting) else 1)
+
+
+def _point_to_set(error: click.NoSuchOption) -> None:
+    """For `--lr 0.1`, which other trainers take. Click's nearest name would be `--help`."""
+    settable = error.ctx and any("--set" in each.opts for each in error.ctx.command.params)
+    if settable and error.option_name.startswith("--") and set(error.possibilities or ()) <= {"--help"}:
+        key = error.option_name.removeprefix("--").replace("-", "_")
+        raise click.UsageError(f"{error.message} Did you mean --set {key}=VALUE?", error.ctx)
 
 
 @click.group("engine", cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})

@@ -92,7 +92,7 @@ def typed(key: str, value: Any, option: Option) -> Any:
         return _convert(value, option.kind)
     except ValueError:
         wanted = describe(option.kind)
-        if not wanted or wanted == "none":
+        if not wanted:
             raise BadSetting(f"{key} takes a Python object; give it in the recipe") from None
         choices = [c for kind in _members(option.kind) for c in _choices(kind) if isinstance(c, str)]
         hint = suggest(str(value), choices)
@@ -210,13 +210,16 @@ def describe(kind: Any) -> str:
         if choices := _choices(member):
             words += [str(choice).lower() if isinstance(choice, bool) else str(choice) for choice in choices]
         elif not _is_scalar(member):
-            words.append("a list" if (typing.get_origin(member) or member) in _SEQUENCES else "a table")
+            if all(describe(each) for each in typing.get_args(member) if each is not ...):
+                words.append("a list" if (typing.get_origin(member) or member) in _SEQUENCES else "a table")
         elif _is(member, PurePath):
             words.append("a path")
         elif member is Any or getattr(member, "__name__", "") == "dtype":
             words.append("any value" if member is Any else "a dtype")
-        elif member in _WORDS:
+        elif member in _WORDS and not (member is int and float in _members(kind)):
             words.append(_WORDS[member])
+    if words == ["none"]:  # an optional Python object
+        return ""
     return " or ".join(filter(None, [", ".join(words[:-1]), *words[-1:]]))
 
 

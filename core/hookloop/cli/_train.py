@@ -52,8 +52,9 @@ def run(
     its own settings, or else the demo is trained.
     """
     began = time.monotonic()
-    config = settings_of(recipe) if recipe or not run_dir else _own_settings(run_dir)
-    config.run_dir = run_dir.expanduser().absolute() if run_dir else config.run_dir
+    run_dir = run_dir and run_dir.expanduser().absolute()
+    config = settings_of(recipe) if recipe else _own_settings(run_dir)
+    config.run_dir = run_dir or config.run_dir
     config.dry_run, config.trace = dry_run or config.dry_run, trace or config.trace
     limit = config.time_limit if time_limit is None else _config.seconds(time_limit)
     program, runs = _program(), Path("runs").absolute()  # before `start` enters the run's working directory
@@ -98,10 +99,10 @@ def _train(job: Job, run_dir: Path, stop: Stop) -> Engine:
     build = Build(job)
     with _engine(build, run_dir=run_dir, checkpoints=build.checkpoints) as engine:
         engine._check_training()  # a recipe that is refused leaves no directory behind
+        logger.info("run directory: %s", run_dir)
         with engine._opened():
             stop.attach(engine.run)
             if engine.run.rank == 0:
-                logger.info("run directory: %s", run_dir)
                 _record(build.config, run_dir / _config.NAME, write=not engine._finished)
             hear_all_ranks()
             history = engine.train()
@@ -122,11 +123,12 @@ def _engine(build: Build, **options: Any) -> Iterator[Engine]:
         yield build.engine(**options)
 
 
-def _own_settings(run_dir: Path) -> Config:
-    if (run_dir / _config.NAME).exists():
+def _own_settings(run_dir: Path | None) -> Config:
+    if run_dir and (run_dir / _config.NAME).exists():
         return _config.read(run_dir / _config.NAME)
-    if _config.holds_run(run_dir):
+    if run_dir and _config.holds_run(run_dir):
         raise BadSetting(f"{run_dir} holds a run but no {_config.NAME}; name its recipe to go on with it")
+    logger.info("no recipe was given, so this is the demo: a character model of Python's documentation")
     return Config()
 
 

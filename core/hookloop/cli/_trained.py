@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import importlib.util
 import json
+import shlex
+import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -107,7 +109,8 @@ def export(run_dir: Path, out: Path, checkpoint: str) -> None:
     _refuse_own_file(out, run_dir)
     safe = out.suffix.lower() == ".safetensors"
     if safe and not importlib.util.find_spec("safetensors"):
-        raise EngineError("writing .safetensors needs a package: pip install safetensors")
+        command = f"{shlex.quote(sys.executable)} -m pip install safetensors"
+        raise EngineError(f"writing .safetensors needs safetensors; install it with: {command}")
     import torch
 
     from .. import _checkpoints
@@ -119,7 +122,7 @@ def export(run_dir: Path, out: Path, checkpoint: str) -> None:
         else:
             with temporary.open("wb") as file:
                 torch.save(weights, file)
-    logger.info("wrote %d tensors to %s", len(weights), out)
+    logger.info("wrote the %s checkpoint's weights to %s", checkpoint, out)
 
 
 def _save_safetensors(weights: dict[str, Any], path: Path) -> None:
