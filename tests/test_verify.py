@@ -264,7 +264,7 @@ def with_zero_start():
     [
         (with_spare, "FAULT", "No gradient in 6 updates: 0.spare.weight, 0.spare.bias."),
         (lambda: with_spare(frozen=True), "expected", "Frozen: 0.spare.weight"),
-        (with_zero_start, "ok", "All 4"),
+        (with_zero_start, "ok", "4 of 4"),
         (with_a_plain_list, "FAULT", "neither trained nor saved: one of shape (5, 5)."),
         (lambda: {"schedule": lambda: 0.0}, "FAULT", "No weight has changed"),
         (
@@ -278,6 +278,18 @@ def with_zero_start():
 )
 def test_parameters_without_a_gradient(in_this_process, changes, verdict, phrase):
     says(answer("parameter", changes), verdict, phrase)
+
+
+def test_a_run_that_stops_for_nan_names_the_module_and_no_file_that_is_gone(in_this_process):
+    model = network().append(Scaled(lambda _: torch.nan))
+    with pytest.raises(EngineError, match="Scaled") as raised:
+        answer("parameter", lambda: {"model": model, "on_nonfinite": "stop"})
+    assert "hookloop-verify-" not in str(raised.value)
+
+
+def test_amp_that_changes_nothing_is_not_called_rounding():
+    changes = {"model": nn.LayerNorm(5), "step": lambda model, batch: model(batch[0]).square().mean()}
+    says(told(_gradients.check(job(lambda: changes | {"plugins": [Amp()]}))[1]), "ok", "nothing changes")
 
 
 def sequences():

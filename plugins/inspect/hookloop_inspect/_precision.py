@@ -41,6 +41,8 @@ def check(bench: Bench, batches: list[Any]) -> Finding:
 
     in_loss = abs(low.loss - exact.loss) / max(abs(exact.loss), 0.1)
     in_gradient = distance(low.gradient, exact.gradient) / norm
+    if not in_loss and not in_gradient:
+        return Finding(Verdict.OK, f"{under} nothing changes: no operation seems to run in low precision.")
     ours, theirs = _by_module(low.gradient), _by_module(exact.gradient)
     sizes = {name: size for name in theirs if (size := distance(theirs[name], {})) > _NEGLIGIBLE * norm}
     errors = {name: distance(ours[name], theirs[name]) / size for name, size in sizes.items()}

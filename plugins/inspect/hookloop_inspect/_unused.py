@@ -49,4 +49,4 @@ def check(record: Record) -> Finding:
         notes.append(f"Frozen: {listing(record.frozen)}.")
     if faults or notes:
         return Finding(Verdict.FAULT if faults else Verdict.EXPECTED, *faults, *notes)
-    return Finding(Verdict.OK, f"All {len(record.trained)} do.")
+    return Finding(Verdict.OK, f"Yes: {len(record.trained)} of {len(record.trained)}.")
