@@ -284,6 +284,16 @@ def test_a_weight_that_is_used_a_thousand_times_gets_its_whole_gradient(layer):
     assert_close(trained(copy.deepcopy(layer), "bf16")[1], trained(layer)[1], within=0.005)
 
 
+@pytest.mark.parametrize(("kind", "others"), [(nn.GRU, []), (nn.LSTM, ["amp"])])
+def test_a_recurrent_weight_gets_the_gradient_of_every_time_step(kind, others):
+    def step(model, frames):
+        return model(nn.utils.rnn.pack_sequence([frames]))[0].data.mean()
+
+    rnn = kind(2, 4)
+    rnn.example = torch.rand(600, 2)
+    assert_close(train(copy.deepcopy(rnn), "bf16", *others, step=step)[1], train(rnn, step=step)[1], 0.01)
+
+
 LOOK_UPS = {
     "bag": lambda bag, ids: bag(ids[None]),
     "index": lambda bag, ids: bag.weight[ids],

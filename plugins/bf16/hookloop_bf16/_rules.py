@@ -140,6 +140,15 @@ def _running_norm(dtype: torch.dtype, func: Function, args: Any, kwargs: Keyword
     return func(features, *rest, **kwargs)
 
 
+@_rule("lstm gru rnn_tanh rnn_relu")
+def _recurrence(dtype: torch.dtype, func: Function, args: Any, kwargs: Keywords) -> Any:
+    """Most kernels sum a narrow weight's gradient one time step after another, and it stops growing."""
+    if not (args and isinstance(inputs := args[0], Tensor) and inputs.dtype in NARROW):
+        return func(*args, **kwargs)
+    with torch.autocast(inputs.device.type, enabled=False):
+        return _to(inputs.dtype, _call_in(torch.float32, func, args, kwargs))
+
+
 @_rule("embedding")
 def _embedding(dtype: torch.dtype, func: Function, args: Any, kwargs: Keywords) -> Any:
     """On the CPU, a narrow row's gradient stops growing once its token has come 256 times."""
