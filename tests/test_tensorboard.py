@@ -118,8 +118,11 @@ def test_every_and_log_dir_and_a_loss_that_is_not_finite(tmp_path):
 
 def test_without_a_folder_it_says_so_and_writes_nothing(tmp_path, monkeypatch, caplog):
     monkeypatch.chdir(tmp_path)
-    engine(None, "tensorboard").train()
-    assert "log_dir" in caplog.text and not list(tmp_path.iterdir())
+    run = engine(None, "tensorboard")
+    run.evaluate([torch.ones(1)])
+    assert not caplog.messages, "evaluating alone has no curves to miss"
+    run.train()
+    assert caplog.text.count("log_dir") == 1 and not list(tmp_path.iterdir())
 
 
 def test_a_folder_that_cannot_be_made_is_named(tmp_path):

@@ -48,19 +48,21 @@ class TensorBoard:
             command = f"{shlex.quote(sys.executable)} -m pip install tensorboard"
             raise EngineError(f"the plugin tensorboard needs TensorBoard; install it with: {command}")
         folder = self.log_dir or (run.run_dir and run.run_dir / "tensorboard")
-        if not folder and run.rank == 0:
-            log.warning("tensorboard writes nothing without a run directory or its option log_dir")
-        if not folder or run.rank != 0:
-            self._file = None
+        self._file, self._warned = None, False
+        if run.rank != 0:
             run.decline(self.report)
-            return
-        from ._events import EventFile
+        elif folder:
+            from ._events import EventFile
 
-        self._file = EventFile(Path(folder).expanduser().absolute())
+            self._file = EventFile(Path(folder).expanduser().absolute())
 
     @hookimpl
     def report(self, run: Run, event: Event) -> None:
-        assert self._file
+        if not self._file:
+            if event.mode == "train" and not self._warned:  # evaluating alone has no curves to miss
+                self._warned = True
+                log.warning("tensorboard writes nothing without a run directory or its option log_dir")
+            return
         step = run.global_train_step
         if event.kind == "step" and event.mode == "train":
             self._file.open(first_new=step)
