@@ -174,6 +174,16 @@ def skips():
     return weight, [bool(event.skipped) for event in events.windows], events.values("loss_scale")
 
 
+def spoiled():
+    """The weight after counts that are not finite on one rank, and the error for a loss that is not."""
+    counts = iter([math.nan, math.inf, 1] if RANK == 1 else [1] * 3)
+    weight = descend([1] * 3, step=lambda model, batch: Mean(model(batch), torch.tensor(next(counts))))
+    try:
+        descend([math.nan if RANK == 1 else 1], on_nonfinite="stop")
+    except EngineError as error:
+        return weight, str(error)
+
+
 def inference():
     data = Batches([{"x": torch.tensor([float(n)]), "seq_tag": str(n)} for n in range(101)], max_seqs=2)
     engine = descent([1], step=lambda _, b: Mean(b["x"].sum(), len(b["x"])), forward=lambda _, b: b["x"])

@@ -260,7 +260,11 @@ def test_running_out_of_memory_in_training_says_what_to_lower():
     ("fields", "message"),
     [
         ({"step": lambda m, b: m.weight * b}, r"loss must be a scalar, not float32\[2\]"),
-        ({"step": lambda m, b: (m(b), m(b))}, "loss must be a scalar"),
+        ({"step": lambda m, b: (m(b), 2)}, r"loss must be a scalar.*Mean\(total, count\)"),
+        ({"step": lambda batch: 0}, r"as step\(model, batch\): too many"),
+        ({"forward": lambda m, b, beam: 0}, r"as forward\(model, batch\): missing.*'beam'"),
+        ({"optimizer": lambda: 0}, r"as optimizer\(model\)"),
+        ({"lr_scheduler": torch.optim.lr_scheduler.StepLR}, r"as lr_scheduler\(optimizer\).*'step_size'"),
         ({"step": lambda m, b: Mean(m(b), b)}, "count of the step function's loss must be a scalar"),
         ({"step": lambda m, b: Mean(m(b), -1)}, "0 or more"),
         ({"step": lambda m, b: {"Loss": m(b)}}, r"no 'loss'.*Loss"),

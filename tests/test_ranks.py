@@ -14,9 +14,8 @@ import torch
 import ranks_job
 from kit import assert_same_weights, network
 
-CASES = (
-    "routes resumed resumed_loader thawed calibrated dropout skips inference collectives warnings refusals"
-)
+CASES = "routes resumed resumed_loader thawed calibrated dropout skips spoiled"
+CASES += " inference collectives warnings refusals"
 
 
 def torchrun(folder, cases, nodes, processes):
@@ -110,6 +109,11 @@ def test_dropout_differs_between_ranks(job):
 def test_a_veto_or_an_overflow_on_one_rank_is_a_skip_on_all(job):
     assert job.skips == [([-1], [True, True, True, False], job.skips[0][2])] * job.size
     assert job.skips[0][2][-1] == 256
+
+
+def test_a_bad_count_is_a_skip_on_all_and_a_bad_loss_is_traced_to_its_rank(job):
+    for weight, error in job.spoiled:
+        assert weight == [-1] and "Rank 1: The batch itself" in error and "Rank 0" not in error
 
 
 def test_evaluation_and_forward_take_each_sequence_once(job):

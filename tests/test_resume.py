@@ -424,10 +424,11 @@ def test_a_change_that_cannot_take_effect_is_refused(tmp_path, before, after, me
         rates_after(tmp_path, before, after)
 
 
-def test_another_model_is_refused(tmp_path):
+def test_another_model_is_refused(tmp_path, caplog):
     descend([1], run_dir=tmp_path)
     with pytest.raises(EngineError, match=r"weight is \[1\] and the model's \[2\]"):
-        descend([(1, 1)], run_dir=tmp_path)
+        descend([(1, 1)], run_dir=tmp_path, rate=2)
+    assert "going on" not in caplog.text
 
 
 def test_a_new_plugin_starts_fresh_and_a_missing_one_has_to_be_dropped(tmp_path):

@@ -228,7 +228,7 @@ class Loop:
             problem = f"epoch {run.epoch} had nothing to learn from: each step gave None or a count of 0"
             if run.epochs is None:
                 raise EngineError(f"{problem}, so max_updates would never be reached")
-            log.warning(problem)
+            log.warning("%s. Does the step function lack a `return`?", problem)
         record = {"epoch": run.epoch, **means, **position.scores}
         position.history.append(record)
         position.epoch = state

@@ -133,6 +133,11 @@ def interpret(result: Any, weight: float = 1) -> tuple[Number, Sums]:
 
     A bare scalar counts as `weight` batches.
     """
+    if isinstance(result, tuple | list):
+        raise EngineError(
+            f"the step function's loss must be a scalar, not {describe(result)}; return Mean(total, count) "
+            'for a sum and its count, or {"loss": ..., "other": ...} for several values'
+        )
     if isinstance(result, Tensor | Mean) or not isinstance(result, Mapping):
         result = {"loss": result}
     elif "loss" not in result:

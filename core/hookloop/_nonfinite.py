@@ -45,7 +45,7 @@ class Guard:
         """Why the window must not update, if there is a reason. All ranks come to the same one."""
         if not self.checks:
             return window.veto
-        if not math.isfinite(window.sums["loss"][0]):
+        if not math.isfinite(sum(window.sums["loss"])):  # the total or the count
             problem = "non-finite loss"
         elif window.veto or math.isfinite(window.grad_norm()):
             return window.veto  # a scaler's overflow is routine, and says so itself
@@ -69,17 +69,20 @@ class Guard:
             if tags := [tag for part in self._ranks.gather(mine) for tag in part]:
                 where += f", seq_tag {listing(tags)}"
         if spoiled and self._policy == "stop":
-            self._stop(f"{skipped} in {where}", steps)
+            self._stop(f"{skipped} in {where}", skipped, steps)
         if self.skips_in_a_row >= _MOST_SKIPS:
             self._stop(
                 f"{self.skips_in_a_row} updates in a row were skipped, the last for {skipped} in {where}",
+                skipped,
                 steps,
             )
         log.log(logging.WARNING if spoiled else logging.INFO, "%s in %s: update skipped", skipped, where)
 
-    def _stop(self, message: str, steps: list[Step]) -> None:
+    def _stop(self, message: str, skipped: str, steps: list[Step]) -> None:
         from ._autopsy import examine  # it writes a file, and the loop knows none
 
+        if skipped == "non-finite loss":  # its gradients say nothing, and may be another rank's
+            self._gradients.clear()
         findings = examine(self._run, self._plugins, steps, self._streams)
         if self.checks:
             self._statistics.restore()

@@ -75,7 +75,7 @@ class Replicas(Solo):
             )
         self._count, self._elsewhere = sum(counts), sum(sizes) - batches
         self._leader = next((rank for rank, each in enumerate(counts if any(counts) else sizes) if each), 0)
-        if self._count > 0:
+        if 0 < self._count < math.inf:
             if self._reduction is None or not self._reduction.covers(trained):
                 if self._reduction:
                     self._reduction.close()
@@ -87,7 +87,7 @@ class Replicas(Solo):
     def finish(self, window: Window) -> bool:
         self._run.global_train_step += self._elsewhere
         self._unused = []
-        if not (self._count > 0 and self._reduction):
+        if not (0 < self._count < math.inf and self._reduction):
             return False
         with in_contact():
             self._unused = self._reduction.complete()

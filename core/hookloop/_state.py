@@ -97,8 +97,8 @@ class State:
                 f"the checkpoint has the state of plugin {missing[0]!r}, which this run lacks; add it, "
                 f"or drop its state with --no-plugin {missing[0]} (for an Engine, without=[{missing[0]!r}])"
             )
-        optimizers, schedulers = _settings.reconcile(state, self._settings)
         self._require_fit(state)
+        optimizers, schedulers = _settings.reconcile(state, self._settings)
         self._require_groups(state)
 
         self._structure.load_model(state["structure"])
