@@ -1,9 +1,13 @@
 """Alternating rounds, and the table of their ratios."""
 
 import gc
+import multiprocessing
 import statistics
 from collections.abc import Callable, Mapping, Sequence
-from typing import TypeVar
+from concurrent.futures import ProcessPoolExecutor
+from typing import Any, TypeVar
+
+import torch
 
 Result = TypeVar("Result")
 
@@ -18,6 +22,11 @@ def alternate(sides: Mapping[str, Callable[[], Result]], rounds: int) -> dict[st
             gc.collect()
             results[name].append(sides[name]())
     return results
+
+
+def in_a_new_process(function: Callable[..., Result], *arguments: Any) -> Result:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), torch.set_num_threads, (1,)) as process:
+        return process.submit(function, *arguments).result()
 
 
 def ratio(values: Sequence[float], baseline: Sequence[float]) -> str:

@@ -2,7 +2,9 @@
 
 import gc
 import os
+import shutil
 import tempfile
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -13,32 +15,38 @@ from torch import Tensor, nn
 from hookloop import Engine, Event, Recipe, Run, hookimpl
 
 from ._compare import Different
-from ._rounds import alternate, duration, ratio, show
+from ._rounds import alternate, duration, in_a_new_process, ratio, show
 from ._work import wall_time
 
 LAYERS = 25
 
 
-class Marks:
-    """Notes when the first batch begins and when its update has ended, and then stops the run."""
-
-    name = "marks"
-
-    @hookimpl
-    def pre_step(self, run: Run) -> None:
-        self.began = wall_time(run.device)
-        self.state = _digest(run.model, run.optimizers[0])
+class StopAfterOne:
+    name = "stop"
 
     @hookimpl
     def report(self, run: Run, event: Event) -> None:
         if event.kind == "step":
             run.request_stop()
-            self.ended = wall_time(run.device)
+            self.time = wall_time(run.device)
 
 
-def _digest(model: nn.Module, optimizer: torch.optim.Optimizer) -> list[float]:
-    moments = [tensor for state in optimizer.state.values() for _, tensor in sorted(state.items())]
-    return [tensor.detach().sum().item() for tensor in [*model.parameters(), *moments]]
+class Resumed(Exception):
+    """Leaves the loop at its first batch, so that nothing new is saved."""
+
+
+class LeaveAtOnce:
+    name = "leave"
+
+    @hookimpl
+    def pre_step(self, run: Run) -> None:
+        self.time = wall_time(run.device)
+        raise Resumed
+
+
+def _digest(run: Run) -> list[float]:
+    moments = [tensor for state in run.optimizers[0].state.values() for _, tensor in sorted(state.items())]
+    return [tensor.detach().sum().item() for tensor in [*run.model.parameters(), *moments]]
 
 
 def _step(model: nn.Module, batch: Tensor) -> Any:
@@ -50,65 +58,65 @@ def _recipe(width: int) -> Recipe:
     return Recipe(model=model, step=_step, train_data=[torch.randn(1, width)] * 4)
 
 
-def _ours(device: torch.device, width: int) -> tuple[float, float, float]:
-    with tempfile.TemporaryDirectory() as run_dir:
-        marks = Marks()
-        engine = Engine(_recipe(width), plugins=[marks], device=device, run_dir=run_dir)
-        engine.train()
-        saving = wall_time(device) - marks.ended
-        saved = _digest(engine.run.model, engine.run.optimizers[0])
+def _save(device: torch.device, width: int, run_dir: Path, digest: list[float]) -> float:
+    shutil.rmtree(run_dir, ignore_errors=True)
+    engine = Engine(_recipe(width), plugins=[stop := StopAfterOne()], device=device, run_dir=run_dir)
+    engine.train()
+    seconds = wall_time(device) - stop.time
+    digest[:] = _digest(engine.run)
+    return seconds
 
-        engine = Engine(_recipe(width), plugins=[marks], device=device, run_dir=run_dir)
-        gc.collect()
-        start = wall_time(device)
+
+def _resume(device: torch.device, width: int, run_dir: Path, digest: list[float]) -> float:
+    engine = Engine(_recipe(width), plugins=[leave := LeaveAtOnce()], device=device, run_dir=run_dir)
+    gc.collect()
+    start = wall_time(device)
+    with suppress(Resumed):
         engine.train()
-    if marks.state != saved:
+    if _digest(engine.run) != digest:
         raise Different("hookloop resumed with another state than it saved")
-    return saving, marks.began - start, marks.began - start
+    return leave.time - start
 
 
-def _plain(device: torch.device, width: int) -> tuple[float, float, float]:
-    """Seconds to save, to load the file, and to also give it to the model and the optimizer."""
-
-    def build() -> tuple[nn.Module, torch.optim.Optimizer]:
-        model = _recipe(width).model.to(device)
-        return model, torch.optim.AdamW(model.parameters(), fused=True)
-
-    model, optimizer = build()
+def _plain_save(device: torch.device, width: int, path: Path) -> float:
+    path.unlink(missing_ok=True)
+    model = _recipe(width).model.to(device)
+    optimizer = torch.optim.AdamW(model.parameters(), fused=True)
     _step(model, torch.randn(1, width, device=device)).backward()
     optimizer.step()
+    start = wall_time(device)
+    with path.open("wb") as file:
+        torch.save({"model": model.state_dict(), "optimizer": optimizer.state_dict()}, file)
+        file.flush()
+        os.fsync(file.fileno())
+    return wall_time(device) - start
+
+
+def _plain_load(device: torch.device, width: int, path: Path) -> float:
+    _model = _recipe(width).model.to(device)  # it takes up memory on our side too
+    gc.collect()
+    start = wall_time(device)
+    _state = torch.load(path, weights_only=True)  # held, so that freeing it is not timed
+    return wall_time(device) - start
+
+
+def main(device: torch.device, rounds: int = 9, width: int = 2000) -> None:
+    rows = []
     with tempfile.TemporaryDirectory() as folder:
-        start = wall_time(device)
-        with Path(folder, "plain.pt").open("wb") as file:
-            torch.save({"model": model.state_dict(), "optimizer": optimizer.state_dict()}, file)
-            file.flush()
-            os.fsync(file.fileno())
-        saving = wall_time(device) - start
-
-        model, optimizer = build()  # as on our side: the old ones' memory is free to be used again
-        gc.collect()
-        start = wall_time(device)
-        state = torch.load(file.name, weights_only=True)
-        loaded = wall_time(device)
-        model.load_state_dict(state["model"])
-        optimizer.load_state_dict(state["optimizer"])
-        return saving, loaded - start, wall_time(device) - start
-
-
-def main(device: torch.device, rounds: int = 7, width: int = 2000) -> None:
-    results = alternate(
-        {"plain": partial(_plain, device, width), "ours": partial(_ours, device, width)}, rounds
-    )
-    plain, ours = (zip(*results[side], strict=True) for side in ("plain", "ours"))
-    cases = [
-        "saving, against torch.save and fsync",
-        "resuming, against torch.load",
-        "resuming, against torch.load and load_state_dict",
-    ]
-    rows = [
-        [case, duration(theirs), duration(mine), ratio(mine, theirs)]
-        for case, theirs, mine in zip(cases, plain, ours, strict=True)
-    ]
+        plain: Any = (device, width, Path(folder, "plain.pt"))
+        ours: Any = (device, width, Path(folder, "run"), [])
+        load, resume = partial(_plain_load, *plain), partial(_resume, *ours)
+        cases = {
+            "saving, against torch.save and fsync": (partial(_plain_save, *plain), partial(_save, *ours)),
+            "resuming in a new process, against torch.load": (
+                partial(in_a_new_process, load),
+                partial(in_a_new_process, resume),
+            ),
+            "resuming again and again in one process": (load, resume),
+        }
+        for case, sides in cases.items():
+            theirs, mine = alternate({"plain": sides[0], "ours": sides[1]}, rounds).values()
+            rows.append([case, duration(theirs), duration(mine), ratio(mine, theirs)])
     size = LAYERS * width * (width + 1)
     title = f"{size / 1e6:.0f} million parameters with AdamW's state; wall time; {rounds} rounds"
     show(title, ["", "plain torch", "hookloop", "ratio (range)"], rows)
