@@ -103,6 +103,19 @@ def test_a_drifting_speed_is_not_taken_for_the_cost_of_length(order):
     assert np.median(errors) < 0.1 and max(errors) < 0.25
 
 
+def test_spells_of_slowness_are_not_taken_for_the_cost_of_length():
+    """A shared machine: about 15 steps in a row at one speed, then at another."""
+    errors = []
+    for seed in range(20):
+        random = np.random.default_rng(seed)
+        spell = (random.random(200) < 1 / 15).cumsum()
+        factors = random.choice([0.8, 1, 1.25], 201)[spell] * random.uniform(0.99, 1.01, 200)
+        factors[31:] = factors[:31].mean()
+        timed = Timed().train(priced(LENGTHS, (0.05, 1e-3, 0), factors))
+        errors.append(abs(timed.windows[30].metrics["remaining"] / (timed.ends[-1] - timed.ends[30]) - 1))
+    assert np.mean(errors) < 0.2
+
+
 def test_the_second_epoch_starts_with_what_the_first_has_taught():
     factors = np.random.default_rng(0).uniform(0.9, 1.1, 200)
     timed = Timed().train(priced(LENGTHS, (0.05, 1e-3, 4e-6), factors), epochs=2)

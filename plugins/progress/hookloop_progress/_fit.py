@@ -19,7 +19,8 @@ _FIXED, _GROWING = (each.ravel() for each in np.meshgrid(np.linspace(0, 1, 33) *
 _SHARES = np.column_stack([_FIXED * (1 - _GROWING), (1 - _FIXED) * (1 - _GROWING), _GROWING])
 _COMMON = np.where(_GROWING == 0, len(_GROWTHS), 1.0)
 _COMMON /= _COMMON.sum()
-_DRIFTS = (0.0, 0.3)  # the variance that the speed gains with each stretch, over that of the noise
+# The variance that the speed gains with each stretch, over that of the noise. It is large on a busy host.
+_DRIFTS = (0.0, 0.3, 3.0, 100.0)
 
 
 def fit_rate(batches: Sequence[float], seconds: Sequence[float]) -> float:
