@@ -32,9 +32,12 @@ def test_the_examples_run(page, tmp_path, monkeypatch):
     text = page.read_text("utf-8")
     blocks = list(re.finditer(r"^```python\n(.*?)^```", text, re.MULTILINE | re.DOTALL))
     assert len(blocks) == text.count("```python")
-    for block in blocks:
-        on_its_own_lines = "\n" * text.count("\n", 0, block.start(1)) + block[1]
-        exec(compile(on_its_own_lines, page, "exec"), vars(module))
+    source = ""
+    for block in blocks:  # each keeps the page's line numbers
+        source += "\n" * (text.count("\n", 0, block.start(1)) - source.count("\n")) + block[1]
+    script = tmp_path / f"{page.name}.py"  # torch.compile reads the file that code comes from
+    script.write_text(source, "utf-8")
+    exec(compile(source, script, "exec"), vars(module))
 
 
 @pytest.mark.parametrize("page", PAGES, ids=name)
