@@ -19,6 +19,7 @@ from ._checkpoints import Checkpoints
 from ._directory import Directory
 from ._errors import EngineError
 from ._feed import length
+from ._gradients import parameters_of
 from ._journal import Journal
 from ._loop import Loop
 from ._plugins import Plugins
@@ -62,8 +63,7 @@ class Engine:
         recipe.model.to(device)
         optimizers = _optimizers.build(recipe, device)
         if ranks.world_size > 1:
-            trained = [p for each in optimizers for group in each.param_groups for p in group["params"]]
-            start_equal(recipe.model, trained, ranks)
+            start_equal(recipe.model, parameters_of(optimizers), ranks)
         self.run = Run(
             recipe=recipe,
             model=recipe.model,

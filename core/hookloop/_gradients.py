@@ -17,6 +17,10 @@ _PIECE = 1 << 18
 _DTYPE = attrgetter("dtype")
 
 
+def parameters_of(optimizers: list[Optimizer]) -> list[nn.Parameter]:
+    return [p for optimizer in optimizers for group in optimizer.param_groups for p in group["params"]]
+
+
 class Gradients:
     def __init__(self, model: nn.Module, optimizers: list[Optimizer]) -> None:
         self._model, self._optimizers = model, optimizers
@@ -40,9 +44,7 @@ class Gradients:
             self._collect()
 
     def _collect(self) -> None:
-        owned = dict.fromkeys(
-            p for o in self._optimizers for group in o.param_groups for p in group["params"]
-        )
+        owned = dict.fromkeys(parameters_of(self._optimizers))
         # In the model's order, so that the norm rounds as that of `model.parameters()` does.
         self._every = list(dict.fromkeys([*self._model.parameters(), *owned]))
         self.trained = [parameter for parameter in self._every if parameter in owned]

@@ -16,9 +16,8 @@ def plain_key(model: nn.Module, key: str) -> str:
     for part in key.split("."):
         if part != "_orig_mod" and not (part == "module" and isinstance(holder, _PARALLEL)):
             parts.append(part)
-        if (
-            part in holder._modules and (child := holder._modules[part]) is not None
-        ):  # TorchScript's has no get
+        # TorchScript's `_modules` has no `get`.
+        if part in holder._modules and (child := holder._modules[part]) is not None:
             holder = child
     return ".".join(parts)
 

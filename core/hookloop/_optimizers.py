@@ -10,6 +10,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from ._errors import EngineError
+from ._gradients import parameters_of
 from ._hooks import Stage
 from ._plugins import Transform, requires_closure
 from ._recipe import Recipe
@@ -49,13 +50,12 @@ def _check_parameters(model: nn.Module, optimizers: list[Optimizer]) -> None:
     names = {parameter: name for name, parameter in model.named_parameters()}
     owners: dict[nn.Parameter, int] = {}
     for number, optimizer in enumerate(optimizers, 1):
-        for group in optimizer.param_groups:
-            for parameter in group["params"]:
-                if owners.setdefault(parameter, number) != number:
-                    raise EngineError(
-                        f"optimizers {owners[parameter]} and {number} overlap: both would update "
-                        f"{names.get(parameter, 'a parameter')!r}; give each parameter to one of them"
-                    )
+        for parameter in parameters_of([optimizer]):
+            if owners.setdefault(parameter, number) != number:
+                raise EngineError(
+                    f"optimizers {owners[parameter]} and {number} overlap: both would update "
+                    f"{names.get(parameter, 'a parameter')!r}; give each parameter to one of them"
+                )
     if names.keys().isdisjoint(owners) and names:
         raise EngineError("the optimizer has none of the model's parameters; was it made for another model?")
 

@@ -125,7 +125,7 @@ class Replicas(Solo):
         return any(stops), saves[0]
 
 
-def start_equal(model: nn.Module, extra: list[Tensor], ranks: Ranks) -> None:
+def start_equal(model: nn.Module, extra: list[nn.Parameter], ranks: Ranks) -> None:
     """Refuse what cannot be replicated, and give every rank the first one's weights."""
     for name, module in model.named_modules():
         if isinstance(module, nn.SyncBatchNorm | nn.parallel.DistributedDataParallel):

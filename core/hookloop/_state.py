@@ -12,6 +12,7 @@ from . import _random, _settings
 from ._batch import listing, map_tensors
 from ._checkpoints import FORMAT, check_format
 from ._errors import EngineError
+from ._gradients import parameters_of
 from ._keys import load_plain, misfits, plain_state
 from ._loop import Loop, Position
 from ._metrics import Sums
@@ -85,8 +86,7 @@ class State:
     def _extra_parameters(self) -> list[Any]:
         """What the optimizers train outside the model: a loss's temperature, say."""
         inside = set(self._run.model.parameters())
-        groups = [group for optimizer in self._run.optimizers for group in optimizer.param_groups]
-        return [parameter for group in groups for parameter in group["params"] if parameter not in inside]
+        return [parameter for parameter in parameters_of(self._run.optimizers) if parameter not in inside]
 
     def load(self, state: dict[str, Any]) -> None:
         """Refusals come first, so that they leave the engine as it was."""

@@ -199,7 +199,7 @@ def _literal(text: str) -> Any:
 
 
 def _dtype_name(word: str) -> str:
-    word = word.removeprefix("torch.") if word.startswith("torch.") else word
+    word = word.removeprefix("torch.")
     return _DTYPES.get(word.lower(), word)
 
 
