@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from ._fit import Array, fit_prices, fit_rate
+from ._fit import Array, fit_prices, fit_rate, priced
 
 _MOST_MARKS = 64
 _LEAST_SECONDS_BETWEEN_FITS = 0.1
@@ -82,7 +82,7 @@ class Cost:
     def of(self, work: Array | None, batches: int | None) -> float | None:
         """The seconds that other data would take at these prices."""
         if work is not None and self._prices is not None:
-            return float(work[-1] @ self._prices)
+            return priced(work[-1:], self._prices).item()
         return None if batches is None or self.per_batch is None else batches * self.per_batch
 
     def _fit(self) -> None:
@@ -99,5 +99,5 @@ class Cost:
     def _forecast(self) -> None:
         self._until: Array | None = None
         if self._work is not None and self._prices is not None:
-            self._until = self._work @ self._prices
+            self._until = priced(self._work, self._prices)
             self.per_batch = self._until.item(-1) / (len(self._until) - 1)

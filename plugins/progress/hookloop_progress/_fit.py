@@ -20,7 +20,17 @@ _SHARES = np.column_stack([_FIXED * (1 - _GROWING), (1 - _FIXED) * (1 - _GROWING
 _COMMON = np.where(_GROWING == 0, len(_GROWTHS), 1.0)
 _COMMON /= _COMMON.sum()
 # The variance that the speed gains with each stretch, over that of the noise. It is large on a busy host.
-_DRIFTS = (0.0, 0.3, 3.0, 100.0)
+_DRIFTS = np.array([[0.0], [0.3], [3.0], [100.0]])
+
+
+def priced(work: Array, prices: Array) -> Array:
+    """The seconds for each row of `work`, at each row of `prices`.
+
+    Not with `@`: that wakes the threads of numpy's BLAS, which then spin for a tenth of a second on the
+    cores that train, and slow the very steps that are being timed.
+    """
+    seconds: Array = np.einsum("...k,ik->...i", prices, work)
+    return seconds
 
 
 def fit_rate(batches: Sequence[float], seconds: Sequence[float]) -> float:
@@ -35,7 +45,7 @@ def fit_prices(work: Array, seconds: Array, whole: Array, learnt: Array | None) 
     `whole` is the work of the entire pass, and `learnt` the prices that the pass before it ended with.
     """
     prices = _SHARES / whole
-    slowness = np.log(seconds / (prices @ work.T))
+    slowness = np.log(seconds / priced(work, prices))
     rough = np.abs(slowness - np.median(slowness, axis=1, keepdims=True)).sum(axis=1).argmin()
     kept = _usual(np.exp(slowness[rough]).tolist())
     work, seconds = work[kept], seconds[kept]
@@ -44,12 +54,12 @@ def fit_prices(work: Array, seconds: Array, whole: Array, learnt: Array | None) 
     guess, trust = (np.array([0.0, 1.0, 0.0]), 0.3) if learnt is None else (learnt, 10.0)
     exact = np.linalg.lstsq(work / whole / seconds[:, None], np.ones(len(kept)), rcond=None)[0]
     prices = np.vstack([prices, guess, exact.clip(1e-12) / whole])
-    predicted = prices @ work.T
+    predicted = priced(work, prices)
     weights = np.append(_COMMON, [trust, 1e-4 * (len(kept) > 5)]) * _likelihoods(np.log(seconds / predicted))
 
     recent = _recent(list(range(len(kept))))
     prices *= seconds[recent].sum() / predicted[:, recent].sum(axis=1, keepdims=True)
-    order = np.argsort(prices @ whole)
+    order = np.argsort((prices * whole).sum(axis=1))
     below = weights[order].cumsum()
     median: Array = prices[order[np.searchsorted(below, below[-1] / 2)]]
     return median
@@ -57,13 +67,16 @@ def fit_prices(work: Array, seconds: Array, whole: Array, learnt: Array | None) 
 
 def _likelihoods(slowness: Array) -> Array:
     """For each row, how likely it is as noise of any size around a level that may drift."""
-    changes = np.diff(slowness, axis=1)
-    size = changes.shape[1]
-    logs = []
-    for drift in _DRIFTS:
-        covariance = (2 + drift) * np.eye(size) - np.eye(size, k=1) - np.eye(size, k=-1)
-        misfit = (changes @ np.linalg.inv(covariance) * changes).sum(axis=1) + 1e-12
-        logs.append(-(size * np.log(misfit) + np.linalg.slogdet(covariance)[1]) / 2)
+    # A Kalman filter for each drift, with variances in units of the noise's.
+    level, doubt = slowness[:, 0], np.ones_like(_DRIFTS)
+    misfit, spread = np.full((len(_DRIFTS), len(slowness)), 1e-12), np.zeros_like(_DRIFTS)
+    for seen in slowness.T[1:]:
+        surprise, variance = seen - level, doubt + _DRIFTS + 1
+        misfit += surprise**2 / variance
+        spread += np.log(variance)
+        doubt = 1 - 1 / variance
+        level = level + doubt * surprise
+    logs = -((slowness.shape[1] - 1) * np.log(misfit) + spread) / 2
     likelihoods: Array = np.exp(logs - np.max(logs)).sum(axis=0)
     return likelihoods
 
