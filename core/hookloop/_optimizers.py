@@ -32,9 +32,9 @@ def build(recipe: Recipe, device: torch.device) -> list[Optimizer]:
     if not optimizers or not all(isinstance(optimizer, Optimizer) for optimizer in optimizers):
         raise EngineError(f"optimizer must be a torch optimizer or a list of them, not {made!r}")
     _check_parameters(recipe.model, optimizers)
+    # Those outside the model have not moved with it.
+    nn.ParameterList(p for p in parameters_of(optimizers) if isinstance(p, nn.Parameter)).to(device)
     for optimizer in optimizers:
-        for group in optimizer.param_groups:  # those outside the model have not moved with it
-            nn.ParameterList(p for p in group["params"] if isinstance(p, nn.Parameter)).to(device)
         if optimizer.state and device.type != "cpu":  # made before the model moved; loading moves it too
             optimizer.load_state_dict(optimizer.state_dict())
     return optimizers
