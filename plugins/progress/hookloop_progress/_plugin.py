@@ -2,10 +2,12 @@
 
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Generator
 from dataclasses import dataclass, field
 from numbers import Real
 from typing import Any, ClassVar
+
+from torch import Tensor
 
 from hookloop import Event, Run, Step, hookimpl
 
@@ -41,6 +43,8 @@ class Progress:
     def setup(self, run: Run) -> None:
         run.epoch_continuous = 0.0
         self._tracker = Tracker(run, self.interval, self.live, self.clock)
+        if not hasattr(run.recipe.train_data, "shapes"):
+            run.decline(self.backward)
 
     @hookimpl(tryfirst=True)  # another plugin may replace the batch, or want `epoch_continuous`
     def pre_step(self, run: Run, step: Step) -> None:
@@ -53,6 +57,12 @@ class Progress:
             step.log("complete", complete, combine=max)
             if (remaining := current.remaining()) is not None:
                 step.log("remaining", remaining, combine=max)
+
+    @hookimpl(wrapper=True)
+    def backward(self, step: Step, loss: Tensor) -> Generator[None, None, None]:
+        assert self._tracker
+        self._tracker.weigh_attention(step.index, loss)
+        return (yield)
 
     @hookimpl(trylast=True)  # what other plugins do here is no wait for data
     def report(self, event: Event) -> None:
