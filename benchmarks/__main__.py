@@ -13,7 +13,17 @@ import torch
 from ._compare import Different
 from ._contenders import missing_peers
 
-NAMES = ("tiny", "transformer", "cmudict", "scaling", "checkpoint", "compiled", "bf16_update", "planning")
+NAMES = (
+    "tiny",
+    "transformer",
+    "cmudict",
+    "scaling",
+    "checkpoint",
+    "compiled",
+    "bf16_update",
+    "planning",
+    "remaining",
+)
 
 
 @click.command()
