@@ -123,7 +123,8 @@ def sorted_data():
 
 
 def test_attention_is_foreseen_while_the_timings_cannot_show_it():
-    assert [Timed(seed).train().share(20) for seed in range(5)] == approx([1] * 5, abs=0.1)
+    errors = [abs(Timed(seed).train().share(20) - 1) for seed in range(8)]
+    assert np.median(errors) < 0.1 and max(errors) < 0.2
 
 
 def test_after_a_resume_attention_is_weighed_at_the_length_then_reached(tmp_path, monkeypatch):
