@@ -1,150 +1,151 @@
-"""Attention's share of a step, read from the graph, against torch's own count and a made-up clock."""
+"""The time remaining for real models with attention, on a clock that charges for their multiplications."""
 
 import numpy as np
 import pytest
 import torch
 from pytest import approx
 from torch import nn
-from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.nn.functional import scaled_dot_product_attention
-from torch.utils.checkpoint import checkpoint
-from torch.utils.flop_counter import FlopCounterMode
 
-from hookloop import Engine, Recipe
+from hookloop import Engine, Recipe, hookimpl
 from hookloop.data import Batches
-from hookloop_progress import Progress, _tracker
-from hookloop_progress._attention import _UNFUSED, attention_ratio
-from kit import Events, Interrupt, assert_same_weights
+from hookloop_progress import Progress, _attention, _cost
+from kit import Events, Interrupt, assert_same_weights, descend
 
-WIDTH, LENGTH = 16, 24
-DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)]
-# For each frame, a layer's weights take 12 x width x width multiplications, and attention 2 x length x width.
-RATIO = LENGTH / (6 * WIDTH)
+WIDTH = 16
+GROWTH = 1 / (6 * WIDTH)  # of a transformer layer
 
 
 def layer(dropout=0.0):
     return nn.TransformerEncoderLayer(WIDTH, 2, 4 * WIDTH, dropout, batch_first=True)
 
 
-def frames(length=LENGTH, device="cpu"):
-    return torch.randn(3, length, WIDTH, device=device, requires_grad=True)
+def data(order="sorted", count=200):
+    items = [{"x": np.ones((length, WIDTH), np.float32)} for length in np.linspace(8, 160, count, dtype=int)]
+    return Batches(items, max_seqs=1, order=order)
 
 
-def attend(x):
-    return scaled_dot_product_attention(*[x.contiguous()[:, None]] * 3)
+def whole(model, batch):
+    return model(batch["x"]).square().mean()
 
 
-@pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("autocast", [False, True])
-@pytest.mark.parametrize("frozen", [False, True])
-def test_fused_attention(device, autocast, frozen):
-    with torch.autocast(device, enabled=autocast):
-        loss = layer().to(device).requires_grad_(not frozen)(frames(device=device)).sum()
-    assert attention_ratio(loss) == approx(RATIO)
+def in_chunks(model, batch):
+    x = batch["x"][:, : batch["x"].shape[1] // 8 * 8]
+    return model(x.reshape(-1, 8, WIDTH)).square().mean()
 
 
-@pytest.mark.parametrize("autocast", [False, True])
-@pytest.mark.parametrize("dropout", [0.0, 0.1])
-def test_unfused_attention_against_the_count_of_torch(dropout, autocast):
-    model = nn.Sequential(nn.Conv1d(LENGTH, LENGTH // 2, 3, padding=1, groups=2), layer(dropout), layer())
-    counter = FlopCounterMode(display=False)
-    with sdpa_kernel(SDPBackend.MATH), torch.autocast("cpu", enabled=autocast), counter:
-        loss = model(frames()).sum()
-    attention = counter.get_flop_counts()["Global"][torch.ops.aten.bmm]
-    assert attention_ratio(loss) == approx(_UNFUSED * attention / (counter.get_total_flops() - attention))
+def after_a_prefix(model, batch):
+    return model(nn.functional.pad(batch["x"], (0, 0, 200, 0))).square().mean()
 
 
-def test_attention_written_by_hand_over_another_sequence():
-    queries, memory = nn.Linear(WIDTH, WIDTH)(frames(5)), frames()
-    weights = torch.einsum("bqd,bkd->bqk", queries, memory).softmax(-1)
-    loss = torch.einsum("bqk,bkd->bqd", weights, memory).sum()
-    assert attention_ratio(loss) == approx(_UNFUSED * 2 * LENGTH / WIDTH)
+def train(*plugins, step=whole, run_dir=None, **fields):
+    recipe = Recipe(**{"model": layer(), "step": step, "train_data": data()} | fields)
+    Engine(recipe, plugins=plugins, device="cpu", run_dir=run_dir).train()
+    return recipe.model
 
 
-@pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize(("kind", "gates"), [(nn.LSTM, 4), (nn.GRU, 3)])
-@pytest.mark.parametrize("directions", [1, 2])
-def test_recurrent_layers_count_among_those_with_weights(device, kind, gates, directions):
-    model = kind(WIDTH, WIDTH, batch_first=True, bidirectional=directions == 2).to(device)
-    loss = attend(model(frames(device=device))[0]).sum()
-    assert attention_ratio(loss) == approx(LENGTH / (gates * WIDTH))
+def errors(seed, windows, growth=GROWTH, loss=whole):
+    """Each step's time has noise of 10%."""
+    random, ends, events = np.random.default_rng(seed), [0.0], Events()
 
-
-def test_products_with_weights_are_no_attention():
-    experts = torch.randn(3, WIDTH, WIDTH, requires_grad=True)
-    assert attention_ratio(torch.bmm(nn.Linear(WIDTH, WIDTH)(frames()), experts).sum()) is None
-
-
-def test_a_graph_that_hides_layers_tells_nothing():
-    hidden = checkpoint(layer(), frames(), use_reentrant=True)
-    assert attention_ratio(layer()(hidden).sum()) is None
-
-
-def test_a_checkpointed_layer_is_read_without_running_it_again():
-    model, calls = layer(), []
-    model.register_forward_pre_hook(lambda *_: calls.append(1))
-    assert attention_ratio(checkpoint(model, frames(), use_reentrant=False).sum()) == approx(RATIO)
-    assert len(calls) == 1
-
-
-def test_a_deep_graph():
-    loss = layer()(frames()).sum()
-    for _ in range(5000):
-        loss = loss + loss / 1e6
-    assert attention_ratio(loss) == approx(RATIO)
-
-
-class Timed(Events):
-    """A real layer on sorted data, and a clock that charges for its multiplications, with noise of 10%."""
-
-    def __init__(self, seed):
-        super().__init__()
-        self.random, self.now, self.ends = np.random.default_rng(seed), 0.0, []
-
-    def step(self, model, batch):
+    def step(model, batch):
         length = batch["x"].shape[1]
-        self.now += (2 + length * (1 + length / (6 * WIDTH))) * self.random.uniform(0.9, 1.1)
-        self.ends.append(self.now)
-        return model(batch["x"]).square().mean()
+        ends.append(ends[-1] + (2 + length * (1 + length * growth)) * random.uniform(0.9, 1.1))
+        return loss(model, batch)
 
-    def train(self, *plugins, model=None, run_dir=None):
-        recipe = Recipe(model=model or layer(), step=self.step, train_data=sorted_data())
-        plugins = [Progress(clock=lambda: self.now), self, *plugins]
-        Engine(recipe, plugins=plugins, device="cpu", run_dir=run_dir).train()
-        return self
-
-    def share(self, window):
-        return self.windows[window].metrics["remaining"] / (self.ends[-1] - self.ends[window])
+    train(Progress(clock=lambda: ends[-1]), events, step=step)
+    return [abs(events.windows[i].metrics["remaining"] / (ends[-1] - ends[i + 1]) - 1) for i in windows]
 
 
-def sorted_data():
-    items = [{"x": np.ones((length, WIDTH), np.float32)} for length in np.linspace(8, 160, 200, dtype=int)]
-    return Batches(items, max_seqs=1, order="sorted")
+@pytest.fixture
+def guesses(monkeypatch):
+    """The first guess that each fit was given."""
+    seen, fit = [], _cost.fit_prices
+    monkeypatch.setattr(_cost, "fit_prices", lambda *args: seen.append(args[-1]) or fit(*args))
+    return seen
 
 
 def test_attention_is_foreseen_while_the_timings_cannot_show_it():
-    errors = [abs(Timed(seed).train().share(20) - 1) for seed in range(8)]
-    assert np.median(errors) < 0.1 and max(errors) < 0.2
+    found = [errors(seed, [20]) for seed in range(8)]
+    assert np.median(found) < 0.1 and np.max(found) < 0.2
 
 
-def test_after_a_resume_attention_is_weighed_at_the_length_then_reached(tmp_path, monkeypatch):
-    Timed(0).train(Interrupt(100), run_dir=tmp_path)
-    trackers = []
-    monkeypatch.setattr(_tracker.Tracker, "close_pass", lambda self, event: trackers.append(self))
-    Timed(0).train(run_dir=tmp_path)
-    assert trackers[0]._growth == approx(1 / (6 * WIDTH))
+def test_the_timings_overrule_a_wrong_guess():
+    assert max(errors(0, [100, 150], growth=0)) < 0.1
+
+
+def test_attention_in_chunks_is_not_taken_to_grow():
+    assert max(errors(0, [20], growth=0, loss=in_chunks)) < 0.15
+
+
+@pytest.mark.parametrize("order", ["sorted", "sorted_reverse"])
+@pytest.mark.parametrize(
+    ("step", "guess"), [(whole, approx(GROWTH)), (in_chunks, None), (after_a_prefix, None)]
+)
+def test_the_guess_stands_only_if_it_holds_at_other_lengths(step, guess, order, guesses):
+    train(Progress(), step=step, train_data=data(order, 20))
+    assert guesses[-1] == guess
+
+
+def test_the_guess_is_there_after_a_resume_and_in_evaluation(tmp_path, guesses):
+    train(Progress(), Interrupt(190), run_dir=tmp_path, eval_data=data(count=20))
+    guesses.clear()
+    train(Progress(), run_dir=tmp_path, eval_data=data(count=20))
+    assert guesses and guesses == approx([GROWTH] * len(guesses))
+
+
+@pytest.mark.parametrize(("model", "most"), [(layer, 8), (lambda: nn.Linear(WIDTH, 1), 1)])
+def test_few_graphs_are_read(model, most, monkeypatch):
+    reads, read = [], _attention.attention_ratio
+    monkeypatch.setattr(_attention, "attention_ratio", lambda *args: reads.append(1) or read(*args))
+    train(Progress(), model=model(), train_data=data(count=40), epochs=2)
+    assert 0 < len(reads) <= most
 
 
 def test_a_graph_that_cannot_be_read_leaves_the_timings(monkeypatch):
-    monkeypatch.setattr(_tracker, "attention_ratio", lambda loss: loss.no_such_thing)
-    assert Timed(0).train().share(150) == approx(1, abs=0.1)
+    monkeypatch.setattr(_attention, "attention_ratio", lambda loss, model: loss.no_such_thing)
+    assert max(errors(0, [150])) < 0.1
 
 
 def test_reading_the_graph_changes_no_weight():
     models = []
     for plugins in [], [Progress()]:
         torch.manual_seed(0)
-        models.append(layer(dropout=0.1))
-        recipe = Recipe(model=models[-1], step=Timed(0).step, train_data=sorted_data(), max_updates=5)
-        Engine(recipe, plugins=plugins, device="cpu").train()
+        models.append(train(*plugins, model=layer(dropout=0.1), train_data=data(count=5)))
     assert_same_weights(*models)
+
+
+def test_data_without_shapes_leaves_backward_unwrapped():
+    recipes = [Recipe(model=layer(), step=whole, train_data=each) for each in ([], data(count=2))]
+    engines = [Engine(recipe, plugins=[Progress()], device="cpu") for recipe in recipes]
+    assert [engine._plugins.backward is None for engine in engines] == [True, False]
+
+
+def test_a_subclass_keeps_its_own_backward():
+    class Doubling(Progress):
+        @hookimpl
+        def backward(self, loss):
+            (2 * loss).backward()
+
+    assert descend([1.0], [Doubling()]) == [-2.0]
+
+
+def test_a_subclass_may_leave_training_untracked():
+    class Silent(Progress):
+        @hookimpl
+        def setup(self, run):
+            if self.interval:
+                super().setup(run)
+            run.decline(self.pre_step)
+            run.decline(self.report)
+
+    for interval in 0, 1:
+        train(Silent(interval=interval), events := Events(), train_data=data(count=3))
+        assert len(events.windows) == 3
+
+
+def test_shapes_as_a_property_that_fails_cost_a_warning(caplog):
+    class Failing(list):
+        shapes = property(lambda self: 1 / 0)
+
+    train(Progress(), train_data=Failing(data(count=3)))
+    assert "shapes() failed with ZeroDivisionError" in caplog.text

@@ -3,6 +3,7 @@
 import math
 import time
 from collections.abc import Callable, Generator
+from contextlib import suppress
 from dataclasses import dataclass, field
 from numbers import Real
 from typing import Any, ClassVar
@@ -43,8 +44,9 @@ class Progress:
     def setup(self, run: Run) -> None:
         run.epoch_continuous = 0.0
         self._tracker = Tracker(run, self.interval, self.live, self.clock)
-        if not hasattr(run.recipe.train_data, "shapes"):
-            run.decline(self.backward)
+        with suppress(Exception):  # a failing `shapes` gets its warning when the epoch begins
+            if not hasattr(run.recipe.train_data, "shapes"):
+                run.decline(self._read_graph)
 
     @hookimpl(tryfirst=True)  # another plugin may replace the batch, or want `epoch_continuous`
     def pre_step(self, run: Run, step: Step) -> None:
@@ -58,10 +60,10 @@ class Progress:
             if (remaining := current.remaining()) is not None:
                 step.log("remaining", remaining, combine=max)
 
-    @hookimpl(wrapper=True)
-    def backward(self, step: Step, loss: Tensor) -> Generator[None, None, None]:
-        assert self._tracker
-        self._tracker.weigh_attention(step.index, loss)
+    @hookimpl(specname="backward", wrapper=True)  # a subclass may have a `backward` of its own
+    def _read_graph(self, step: Step, loss: Tensor) -> Generator[None, None, None]:
+        if self._tracker:
+            self._tracker.weigh_attention(step.index, loss)
         return (yield)
 
     @hookimpl(trylast=True)  # what other plugins do here is no wait for data

@@ -1,14 +1,13 @@
 """Following an engine from pass to pass, and booking each second to one of them or to a pause."""
 
 from collections.abc import Callable, Mapping
-from contextlib import suppress
 from typing import Any
 
 from torch import Tensor
 
 from hookloop import Event, Run, Step
 
-from ._attention import attention_ratio
+from ._attention import Attention
 from ._cost import Cost, work_before
 from ._display import Display, log, scores
 from ._forecast import Forecast, eval_sets
@@ -27,8 +26,8 @@ class Tracker:
         self._forecast: Forecast | None = None
         self._idle_since: float | None = None
         self._evaluating = 0.0
-        self._growth: float | None = None
-        self._weighed = self._warned = False
+        self._attention = Attention()
+        self._warned = False
         self.saving = False
 
     def advance(self, step: Step) -> Pass:
@@ -47,13 +46,10 @@ class Tracker:
         return current
 
     def weigh_attention(self, index: int, loss: Tensor) -> None:
-        """Once, since reading a graph can take as long as a small model's step."""
-        if self._weighed:
-            return
-        self._weighed, cost = True, self._passes["train"].cost
-        with suppress(Exception):  # shapes are no public part of torch's graph; the timings can do alone
-            if (length := cost.length(index)) and (ratio := attention_ratio(loss)):
-                self._growth = cost.growth = ratio / length
+        attention, current = self._attention, self._passes.get("train")
+        if attention.readable and current and (length := current.cost.length(index)):
+            attention.weigh(length, loss, self._run.model)
+            current.cost.growth = attention.growth
 
     def close_window(self, event: Event) -> None:
         run, training, now = self._run, event.mode == "train", self._clock()
@@ -113,7 +109,7 @@ class Tracker:
         except Exception as error:  # an estimate is not worth a run
             self._warn(f"shapes() failed with {type(error).__name__}: {error}")
             work = None
-        cost.begin(work, self._growth)
+        cost.begin(work, self._attention.growth)
         if work is not None and not lengths and run.world_size == 1:
             lengths = [len(work) - 1]
         before = (run.epoch_continuous or 0.0) - (run.epoch - 1) if training and index else 0.0
