@@ -1,6 +1,6 @@
 """The command is killed at seeded random moments, and must end as if it never had been.
 
-`KILLS=100 pytest -s tests/test_crash.py` is the long version.
+`KILLS=100 pytest -s tests/core/persistence/test_crash.py` is the long version.
 """
 
 import os

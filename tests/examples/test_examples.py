@@ -23,7 +23,7 @@ def unavailable(reason):
 
 def example(name, packages=""):
     with pytest.MonkeyPatch.context() as patch:
-        patch.syspath_prepend(Path(__file__).parents[1] / "examples")
+        patch.syspath_prepend(Path(__file__).parents[2] / "examples")
         module = importlib.import_module(name)
     if not all(Path(getattr(module, each, ".")).exists() for each in ("PATH", "TRANSCRIPTS")):
         unavailable(f"the data of examples/{name}.py is missing: apt-get install {packages}")

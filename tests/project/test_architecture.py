@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-REPOSITORY = Path(__file__).parents[1]
+REPOSITORY = Path(__file__).parents[2]
 CORE = REPOSITORY / "core/hookloop"
 PLUGINS = sorted(REPOSITORY.glob("plugins/*/hookloop_*"))
 OUTSIDERS = [*PLUGINS, REPOSITORY / "examples", REPOSITORY / "benchmarks"]

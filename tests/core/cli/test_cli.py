@@ -435,5 +435,5 @@ def test_a_terminal_gets_the_live_bar_unless_told_otherwise(flags, live, monkeyp
 @pytest.mark.parametrize("name", ["run", "eval", "forward", "export", "plugins"])
 def test_the_docs_show_the_commands_own_help(name):
     shown = CliRunner().invoke(main, [name, "--help"], prog_name="engine", terminal_width=100).stdout
-    page = Path(__file__).parents[1] / "docs" / "commands.md"
+    page = Path(__file__).parents[3] / "docs" / "commands.md"
     assert shown in page.read_text(encoding="utf-8"), f"put this in {page.name}:\n{shown}"

@@ -19,7 +19,7 @@ from hookloop_ema import Ema
 from kit import assert_same_weights, cross_entropy, descent, network, points
 
 SOURCE = Path(hookloop_ema.__file__).read_text()
-TUTORIAL = (Path(__file__).parents[1] / "docs" / "writing-plugins.md").read_text()
+TUTORIAL = (Path(__file__).parents[2] / "docs" / "writing-plugins.md").read_text()
 STEPS = re.findall(r"```py\n(.*?)```", TUTORIAL, re.DOTALL)
 
 
@@ -37,7 +37,7 @@ def test_before_the_tutorials_last_step_the_kit_says_what_the_page_shows():
 
 
 def test_the_packages_own_tests_pass():
-    tests = Path(__file__).parents[1] / "examples" / "hookloop-ema" / "tests"
+    tests = Path(__file__).parents[2] / "examples" / "hookloop-ema" / "tests"
     done = subprocess.run([sys.executable, "-m", "pytest", "-q", tests], capture_output=True, text=True)
     assert done.returncode == 0, done.stdout
 

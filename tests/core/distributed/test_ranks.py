@@ -11,8 +11,8 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-import ranks_job
 from kit import assert_same_weights, network
+from tests.core.distributed import ranks_job
 
 CASES = "routes resumed resumed_loader thawed calibrated dropout skips spoiled"
 CASES += " inference collectives warnings refusals"

@@ -13,7 +13,7 @@ from hookloop import Engine, load_weights, map_tensors
 from hookloop_amp import Amp
 from kit import assert_same_weights
 
-RUNS = sorted(path.parent for path in Path(__file__).parent.glob("formats/*/*/config.toml"))
+RUNS = sorted(path.parent for path in Path(__file__).parents[2].glob("formats/*/*/config.toml"))
 
 
 @pytest.fixture(params=RUNS, ids=lambda path: f"{path.parent.name}-{path.name}")

@@ -16,7 +16,7 @@ from hookloop_bf16 import Bf16
 from hookloop_gradclip import GradClip
 from kit import Events, assert_same_weights, cross_entropy, descent, network, points
 
-APP = runpy.run_path(str(Path(__file__).parents[1] / "examples" / "embedding.py"))
+APP = runpy.run_path(str(Path(__file__).parents[2] / "examples" / "embedding.py"))
 SECONDS = 60
 
 

@@ -15,7 +15,7 @@ from packaging.version import Version
 
 from sandbox import Sandbox, call
 
-REPOSITORY = Path(__file__).parents[1]
+REPOSITORY = Path(__file__).parents[2]
 PLUGINS = sorted(path.parent.name for path in REPOSITORY.glob("plugins/*/pyproject.toml"))
 PARTS = {"hookloop": "core"} | {f"hookloop-{name}": f"plugins/{name}" for name in PLUGINS}
 EXAMPLE = "examples/hookloop-ema"

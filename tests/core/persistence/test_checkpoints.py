@@ -265,7 +265,7 @@ def of_format_1(run_dir, *plugins):
 
 def test_a_checkpoint_of_format_1_is_resumed(tmp_path):
     (tmp_path / "checkpoints").mkdir()
-    shutil.copy(Path(__file__).with_name("format-1.pt"), tmp_path / "checkpoints/step-0000000006.pt")
+    shutil.copy(Path(__file__).parents[2] / "format-1.pt", tmp_path / "checkpoints/step-0000000006.pt")
     resumed, whole = of_format_1(tmp_path, events := Events()), of_format_1(None)
     assert resumed.train() == whole.train() and len(events.windows) == 1
     assert_same_weights(resumed.run.model, whole.run.model)
