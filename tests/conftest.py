@@ -11,8 +11,6 @@ torch.set_num_threads(1)
 # The processes that tests start import the shared helpers too.
 SEARCHED = [str(Path(__file__).parent), os.getenv("PYTHONPATH")]
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, SEARCHED))
-    filter(None, [str(Path(__file__).parent), os.getenv("PYTHONPATH")])
-)
 
 
 @pytest.hookimpl(tryfirst=True)  # before -m selects
