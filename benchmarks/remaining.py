@@ -1,4 +1,4 @@
-"""The time remaining that progress predicts in a first, sorted epoch, over the time that then passes."""
+"""The ETA that progress predicts in a first, sorted epoch, over the time that then passes."""
 
 import time
 from collections.abc import Callable
@@ -17,7 +17,7 @@ from hookloop_progress import Progress
 from ._rounds import alternate, in_a_new_process, ratio, show
 
 DONE = (0.1, 0.25, 0.5)
-MODELS = ("Transformer, 4 sequences", "Transformer with dropout, 1,500 frames", "LSTM, 1,500 frames")
+MODELS = ("Transformer, 4 sequences", "Transformer with dropout, 750 frames", "LSTM, 750 frames")
 ORDERS = ("sorted", "sorted_reverse")
 
 
@@ -65,32 +65,21 @@ class Trace:
             )
 
 
-def trace(recipe: Recipe, device: torch.device, clock: Callable[[], float]) -> np.ndarray:
-    Engine(recipe, plugins=[Progress(clock=clock), seen := Trace(clock)], device=device).train()
-    return np.array(seen.rows)
-
-
 def epoch(case: Case, device: torch.device) -> np.ndarray:
-    return trace(case.recipe(), device, time.process_time if device.type == "cpu" else time.perf_counter)
-
-
-def without_the_graph(case: Case, times: np.ndarray) -> np.ndarray:
-    """The estimates for the same timings, when there is no loss to count attention in."""
-    recipe, later, now = case.recipe(), iter(times), [times[0]]
-    recipe.step = lambda model, batch: now.append(next(later))
-    return trace(recipe, torch.device("cpu"), lambda: now[-1])[:, 2]
+    clock = time.process_time if device.type == "cpu" else time.perf_counter
+    Engine(case.recipe(), plugins=[Progress(clock=clock), seen := Trace(clock)], device=device).train()
+    return np.array(seen.rows)
 
 
 def compare(case: Case, traces: list[np.ndarray]) -> list[list[str]]:
     times, complete, estimates = np.transpose(traces, (2, 0, 1))
-    blind = np.array([without_the_graph(case, each) for each in times])
     spent = times - times[:, :1]
     usual, rows = spent.mean(axis=0), []
     for share in DONE:
         i = max(int(np.searchsorted(complete[0], share)), 2)
         by_items = spent[:, i] * (1 - complete[0, i]) / (complete[0, i] - complete[0, 0])
         by_hindsight = spent[:, i] * (usual[-1] / usual[i] - 1)
-        guesses, truth = (estimates[:, i], blind[:, i], by_items, by_hindsight), spent[:, -1] - spent[:, i]
+        guesses, truth = (estimates[:, i], by_items, by_hindsight), spent[:, -1] - spent[:, i]
         rows.append([case.model, case.order, *(ratio(each.tolist(), truth.tolist()) for each in guesses)])
     return rows
 
@@ -98,9 +87,9 @@ def compare(case: Case, traces: list[np.ndarray]) -> list[list[str]]:
 def main(
     device: torch.device,
     rounds: int = 3,
-    sequences: int = 2400,
-    width: int = 128,
-    longest: int = 400,
+    sequences: int = 1600,
+    width: int = 64,
+    longest: int = 200,
     fresh: bool = True,
 ) -> None:
     """With `fresh`, each epoch has a new process, and so pays for start-up as a first one does."""
@@ -108,6 +97,6 @@ def main(
     run: Callable[..., np.ndarray] = partial(in_a_new_process, epoch) if fresh else epoch
     traces = alternate({name: partial(run, case, device) for name, case in cases.items()}, rounds)
     tables = zip(*(compare(case, traces[name]) for name, case in cases.items()), strict=True)
-    header = ["Model, batch", "Order", "progress", "Without the graph", "Counting items", "Hindsight"]
+    header = ["Model, batch", "Order", "progress", "Counting items", "Hindsight"]
     for share, rows in zip(DONE, tables, strict=True):
         show(f"Predicted over true time remaining, with {share:.0%} of the sequences done", header, rows)

@@ -40,10 +40,8 @@ class Cost:
         self._since_fit = 0.0
         self.begin(None)
 
-    def begin(self, work: Array | None, growth: float | None = None) -> None:
+    def begin(self, work: Array | None) -> None:
         self._work = work
-        self.growth = growth
-        """Attention's work over the other layers', for each frame of length."""
         self._learnt = self._prices
         self._marks: list[tuple[int, float]] = []  # batches done, and the seconds until then
         self._seconds = 0.0
@@ -75,13 +73,6 @@ class Cost:
             self._fit_at, self._fit_at_seen = end + (end - first) // 20, 2 * self._seen
             self._since_fit = 0.0
 
-    def length(self, index: int) -> float | None:
-        """The padded length of that batch."""
-        if self._work is None or index + 1 >= len(self._work):
-            return None
-        _, frames, squares = self._work[index + 1] - self._work[index]
-        return float(squares / frames)
-
     def between(self, start: int, end: float) -> float | None:
         """The seconds that the batches from `start` up to `end` will take."""
         if (until := self._until) is not None and end < len(until):
@@ -99,7 +90,7 @@ class Cost:
         seconds = [after - before for before, after in pairwise(times)]
         if self._work is not None and ends[-1] < len(self._work):
             work = np.diff(self._work[list(ends)], axis=0)
-            self._prices = fit_prices(work, np.array(seconds), self._work[-1], self._learnt, self.growth)
+            self._prices = fit_prices(work, np.array(seconds), self._work[-1], self._learnt)
         else:
             self._prices = None
             self.per_batch = fit_rate([after - before for before, after in pairwise(ends)], seconds)

@@ -13,13 +13,12 @@ from numpy.typing import NDArray
 
 Array = NDArray[np.float64]
 
-# The share of a pass's time that grows with length. Half of all models are taken to have none.
-_GROWING = np.array([0, 0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.87, 0.93, 0.97, 0.99])
-_COMMON = np.where(_GROWING == 0, 0.5, 0.5 / (len(_GROWING) - 1))
-# The share of the rest that goes by batches. Small ones are common: batches are sized to make them so.
-_FIXED = np.linspace(0, 1, 33) ** 2
-# Where attention has been counted: its time over what the count suggests, and how common that is.
-_OFF_COUNT, _COMMON_OFF_COUNT = np.array([0.7, 1.0, 1.4]), np.array([5.0, 10.0, 5.0])
+# Each term's share of an epoch's time. Half of all models are taken to have none that grows with length.
+_GROWTHS = (0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.87, 0.93, 0.97, 0.99)
+_FIXED, _GROWING = (each.ravel() for each in np.meshgrid(np.linspace(0, 1, 33) ** 2, (0, *_GROWTHS)))
+_SHARES = np.column_stack([_FIXED * (1 - _GROWING), (1 - _FIXED) * (1 - _GROWING), _GROWING])
+_COMMON = np.where(_GROWING == 0, len(_GROWTHS), 1.0)
+_COMMON /= _COMMON.sum()
 # The variance that the speed gains with each stretch, over that of the noise. It is large on a busy host.
 _DRIFTS = np.array([[0.0], [0.3], [3.0], [100.0]])
 
@@ -40,26 +39,23 @@ def fit_rate(batches: Sequence[float], seconds: Sequence[float]) -> float:
     return sum(seconds[i] for i in kept) / sum(batches[i] for i in kept)
 
 
-def fit_prices(
-    work: Array, seconds: Array, whole: Array, learnt: Array | None, growth: float | None
-) -> Array:
+def fit_prices(work: Array, seconds: Array, whole: Array, learnt: Array | None) -> Array:
     """Non-negative seconds per unit of each column of `work`, whose rows are stretches of batches.
 
     `whole` is the work of the entire pass, and `learnt` the prices that the pass before it ended with.
-    `growth` is the third price over the second, as far as a count of the model's work can tell.
     """
-    prices, common = _mixtures(whole, growth)
+    prices = _SHARES / whole
     slowness = np.log(seconds / priced(work, prices))
     rough = np.abs(slowness - np.median(slowness, axis=1, keepdims=True)).sum(axis=1).argmin()
     kept = _usual(np.exp(slowness[rough]).tolist())
     work, seconds = work[kept], seconds[kept]
 
     # Two more candidates: the first guess, and least squares, which wins only on very steady timings.
-    guess, trust = (np.array([0.0, 1.0, growth or 0.0]), 0.3) if learnt is None else (learnt, 10.0)
+    guess, trust = (np.array([0.0, 1.0, 0.0]), 0.3) if learnt is None else (learnt, 10.0)
     exact = np.linalg.lstsq(work / whole / seconds[:, None], np.ones(len(kept)), rcond=None)[0]
     prices = np.vstack([prices, guess, exact.clip(1e-12) / whole])
     predicted = priced(work, prices)
-    weights = np.append(common, [trust, 1e-4 * (len(kept) > 5)]) * _likelihoods(np.log(seconds / predicted))
+    weights = np.append(_COMMON, [trust, 1e-4 * (len(kept) > 5)]) * _likelihoods(np.log(seconds / predicted))
 
     recent = _recent(list(range(len(kept))))
     prices *= seconds[recent].sum() / predicted[:, recent].sum(axis=1, keepdims=True)
@@ -67,19 +63,6 @@ def fit_prices(
     below = weights[order].cumsum()
     median: Array = prices[order[np.searchsorted(below, below[-1] / 2)]]
     return median
-
-
-def _mixtures(whole: Array, growth: float | None) -> tuple[Array, Array]:
-    """Rows of prices, each to be scaled to the machine's speed, and how common each is."""
-    rows = [(_FIXED, np.full_like(_FIXED, odds)) for odds in _GROWING / (1 - _GROWING)]
-    common = _COMMON
-    if growth:  # a model with attention is seldom so small that batches are its main cost
-        fixed = _FIXED**2
-        rows += [(fixed, (1 - fixed) * odds) for odds in growth * whole[2] / whole[1] * _OFF_COUNT]
-        common = np.append(common, _COMMON_OFF_COUNT)
-    fixed, growing = np.hstack(rows)
-    shares = np.column_stack([fixed, 1 - fixed, growing])
-    return shares / whole, np.repeat(common / common.sum() / len(_FIXED), len(_FIXED))
 
 
 def _likelihoods(slowness: Array) -> Array:

@@ -2,13 +2,10 @@
 
 import math
 import time
-from collections.abc import Callable, Generator
-from contextlib import suppress
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from numbers import Real
 from typing import Any, ClassVar
-
-from torch import Tensor
 
 from hookloop import Event, Run, Step, hookimpl
 
@@ -44,9 +41,6 @@ class Progress:
     def setup(self, run: Run) -> None:
         run.epoch_continuous = 0.0
         self._tracker = Tracker(run, self.interval, self.live, self.clock)
-        with suppress(Exception):  # a failing `shapes` gets its warning when the epoch begins
-            if not hasattr(run.recipe.train_data, "shapes"):
-                run.decline(self._read_graph)
 
     @hookimpl(tryfirst=True)  # another plugin may replace the batch, or want `epoch_continuous`
     def pre_step(self, run: Run, step: Step) -> None:
@@ -59,12 +53,6 @@ class Progress:
             step.log("complete", complete, combine=max)
             if (remaining := current.remaining()) is not None:
                 step.log("remaining", remaining, combine=max)
-
-    @hookimpl(specname="backward", wrapper=True)  # a subclass may have a `backward` of its own
-    def _read_graph(self, step: Step, loss: Tensor) -> Generator[None, None, None]:
-        if self._tracker:
-            self._tracker.weigh_attention(step.index, loss)
-        return (yield)
 
     @hookimpl(trylast=True)  # what other plugins do here is no wait for data
     def report(self, event: Event) -> None:

@@ -3,11 +3,8 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from torch import Tensor
-
 from hookloop import Event, Run, Step
 
-from ._attention import Attention
 from ._cost import Cost, work_before
 from ._display import Display, log, scores
 from ._forecast import Forecast, eval_sets
@@ -26,7 +23,6 @@ class Tracker:
         self._forecast: Forecast | None = None
         self._idle_since: float | None = None
         self._evaluating = 0.0
-        self._attention = Attention()
         self._warned = False
         self.saving = False
 
@@ -44,12 +40,6 @@ class Tracker:
         current.done, current.batch = step.index + 1, step.batch
         current.position.advance(current.done, step.batch)
         return current
-
-    def weigh_attention(self, index: int, loss: Tensor) -> None:
-        attention, current = self._attention, self._passes.get("train")
-        if attention.readable and current and (length := current.cost.length(index)):
-            attention.weigh(length, loss, self._run.model)
-            current.cost.growth = attention.growth
 
     def close_window(self, event: Event) -> None:
         run, training, now = self._run, event.mode == "train", self._clock()
@@ -109,7 +99,7 @@ class Tracker:
         except Exception as error:  # an estimate is not worth a run
             self._warn(f"shapes() failed with {type(error).__name__}: {error}")
             work = None
-        cost.begin(work, self._attention.growth)
+        cost.begin(work)
         if work is not None and not lengths and run.world_size == 1:
             lengths = [len(work) - 1]
         before = (run.epoch_continuous or 0.0) - (run.epoch - 1) if training and index else 0.0

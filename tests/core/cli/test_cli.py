@@ -328,10 +328,7 @@ def test_dry_run_describes_the_run_and_writes_nothing():
         "0.005",
         "0.0025",
     ]
-    assert (
-        "backward progress (wrapper), amp Stage.UNSCALE amp Stage.CLIP_NORM gradclip optimizer_step (default)"
-        in text
-    )
+    assert "backward amp Stage.UNSCALE amp Stage.CLIP_NORM gradclip optimizer_step (default)" in text
     assert re.search(r"number 4 of 4: .*float32\[4, 5, 3\].* trial loss \d", text)
     assert os.listdir() == ["tiny.py"]
 

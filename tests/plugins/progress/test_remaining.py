@@ -155,6 +155,14 @@ def test_shapes_that_are_no_use_leave_the_count_of_batches(shapes):
     Timed().train(data).assert_right([10], rel=1e-6)
 
 
+def test_shapes_as_a_property_that_fails_cost_a_warning(caplog):
+    class Failing(list):
+        shapes = property(lambda self: 1 / 0)
+
+    Timed().train(Failing([(1,)] * 20)).assert_right([10], rel=1e-6)
+    assert "shapes() failed with ZeroDivisionError" in caplog.text
+
+
 def test_a_clock_that_stands_still_gives_no_estimate():
     assert "remaining" not in Timed().train(priced(LENGTHS[:9], (0, 0, 0))).windows[5].metrics
 
