@@ -36,6 +36,7 @@ def test_before_the_tutorials_last_step_the_kit_says_what_the_page_shows():
     assert f"```text\n{report}\n```" in TUTORIAL
 
 
+@pytest.mark.slow
 def test_the_packages_own_tests_pass():
     tests = Path(__file__).parents[2] / "examples" / "hookloop-ema" / "tests"
     done = subprocess.run([sys.executable, "-m", "pytest", "-q", tests], capture_output=True, text=True)
@@ -49,6 +50,7 @@ def test_it_uses_only_public_names():
         assert not (isinstance(node, ast.Attribute) and node.attr.startswith("_"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("beside", [[], ["bf16"]])
 def test_it_conforms_on_two_ranks_and_beside_bf16(beside):
     check_plugin(Ema(decay=0.9), beside=beside, ranks=True)

@@ -14,6 +14,8 @@ import torch
 from hookloop import Engine
 from kit import Events
 
+pytestmark = pytest.mark.slow
+
 PRECISIONS = pytest.mark.parametrize("plugins", [[], ["amp"], ["bf16"]], ids=["float32", "amp", "bf16"])
 
 
@@ -113,6 +115,7 @@ def test_a_recording_at_another_rate_is_refused(tmp_path):
         speech().recipe(str(tmp_path), str(tmp_path / "texts"))
 
 
+@pytest.mark.network
 def test_finetuning_lowers_the_held_out_loss():
     module = example("finetune", "asterisk-core-sounds-en")
     try:

@@ -13,6 +13,8 @@ from benchmarks.__main__ import NAMES
 from benchmarks._compare import Different, compare
 from benchmarks._contenders import hand_written, ours
 
+pytestmark = pytest.mark.slow
+
 CPU = torch.device("cpu")
 SMALL = {
     "tiny": {"steps": 3},

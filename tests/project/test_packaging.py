@@ -87,6 +87,7 @@ def location(sandbox, package):
     return Path(sandbox.python(f"import importlib.util as u; print(u.find_spec({package!r}).origin)")).parent
 
 
+@pytest.mark.slow
 def test_a_sandbox_sees_nothing_of_this_checkout(sandbox, wheels):
     sandbox.lend(needs("."))
     seen = sandbox.python(
@@ -99,6 +100,7 @@ def test_a_sandbox_sees_nothing_of_this_checkout(sandbox, wheels):
     assert "No matching distribution found for hookloop" in sandbox.install(wheels["plugins/amp"], status=1)
 
 
+@pytest.mark.slow
 def test_the_main_job_runs_from_the_root(sandbox, source):
     sandbox.lend(needs("."))
     sandbox.install(source)
@@ -106,18 +108,21 @@ def test_the_main_job_runs_from_the_root(sandbox, source):
     assert_main_job_runs(sandbox)
 
 
+@pytest.mark.slow
 def test_the_main_job_runs_from_a_git_url(sandbox, source):
     sandbox.lend(needs("."))
     sandbox.install(f"git+{source.as_uri()}")
     assert_main_job_runs(sandbox)
 
 
+@pytest.mark.slow
 def test_the_main_job_runs_from_the_subdirectories_of_a_git_url(sandbox, source):
     sandbox.lend(needs("core", "plugins/amp"))
     sandbox.install(*(f"git+{source.as_uri()}#subdirectory={each}" for each in ["core", "plugins/amp"]))
     assert_main_job_runs(sandbox)
 
 
+@pytest.mark.slow
 def test_the_main_job_runs_from_wheels(sandbox, wheels):
     sandbox.lend(needs(*PARTS.values()))
     sandbox.install(*(wheels[folder] for folder in PARTS.values()))
@@ -125,6 +130,7 @@ def test_the_main_job_runs_from_wheels(sandbox, wheels):
     assert_main_job_runs(sandbox)
 
 
+@pytest.mark.slow
 def test_the_main_job_runs_with_the_core_and_amp_alone(sandbox, source):
     sandbox.lend(needs("core", "plugins/amp"))
     sandbox.install(source / "core", source / "plugins/amp")
@@ -133,6 +139,7 @@ def test_the_main_job_runs_with_the_core_and_amp_alone(sandbox, source):
 
 
 # The tests above train with amp alone.
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [name for name in PLUGINS if name != "amp"])
 def test_a_plugin_loads_with_only_what_it_declares(sandbox, wheels, name):
     folder = f"plugins/{name}"
@@ -147,6 +154,7 @@ def test_a_plugin_loads_with_only_what_it_declares(sandbox, wheels, name):
     assert sorted(loaded.splitlines()[-1].split()) == sorted(declared)
 
 
+@pytest.mark.slow
 def test_the_root_satisfies_a_third_party(sandbox, source, wheels):
     assert "hookloop" in [Requirement(each).name for each in needs(EXAMPLE)]
     sandbox.lend(needs(".", EXAMPLE))
@@ -158,6 +166,7 @@ def test_the_root_satisfies_a_third_party(sandbox, source, wheels):
     assert {"ema", *project(".")["entry-points"]["hookloop"]} <= set(listed)
 
 
+@pytest.mark.slow
 def test_the_root_and_the_parts_share_no_file_and_uninstall_cleanly(sandbox, wheels):
     sandbox.lend(needs("."))
     empty = sandbox.files()
@@ -178,6 +187,7 @@ def test_the_root_and_the_parts_share_no_file_and_uninstall_cleanly(sandbox, whe
     assert sandbox.files() == empty | amp
 
 
+@pytest.mark.slow
 def test_an_editable_root_follows_the_source(sandbox, source):
     sandbox.lend(needs("."))
     sandbox.install("--editable", source)
@@ -186,6 +196,7 @@ def test_an_editable_root_follows_the_source(sandbox, source):
         assert location(sandbox, package) == source / folder / package
 
 
+@pytest.mark.slow
 def test_wheels_hold_every_file_of_their_packages(wheels):
     def contents(wheel):
         with zipfile.ZipFile(wheel) as archive:

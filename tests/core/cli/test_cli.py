@@ -391,6 +391,7 @@ def test_plugins_shows_a_plugins_options():
     assert "did you mean 'plugins'?" in refusal("plugin")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("args", "shown"), [("--help", "heavy"), ("plugins", "amp"), ("run --help", "--trace")]
 )

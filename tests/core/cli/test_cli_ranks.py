@@ -14,6 +14,8 @@ import pytest
 from command import engine, launched, saved_step, weights, write_recipe
 from kit import assert_same_weights
 
+pytestmark = pytest.mark.slow
+
 TROUBLE = """
 class Trouble:
     name = "trouble"

@@ -180,6 +180,7 @@ def test_a_bad_config_is_named(tmp_path, text, message):
     assert message in error and "job.toml" in error
 
 
+@pytest.mark.slow
 def test_env_is_set_before_torch_is_imported_and_accents_need_no_locale(tmp_path):
     write_recipe(tmp_path / "é", "raise SystemExit(40 + torch.get_num_threads())")
     config = 'recipe = "é/tiny.py"\n[env]\nOMP_NUM_THREADS = 1\nMKL_NUM_THREADS = 1\nWHO = "Zoë"'

@@ -12,6 +12,7 @@ from hookloop import _demo
 PLUGINS = ("amp", "bf16", "gradclip", "progress")
 
 
+@pytest.mark.slow
 def test_one_epoch_with_the_core_alone_learns_the_text(tmp_path):
     engine("run", "--no-plugin", "progress", "--run-dir", tmp_path)
     last = json_lines(tmp_path / "metrics.jsonl")[-1]
@@ -37,6 +38,7 @@ def excerpt():
     return train[:40], dev[:4], symbols
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("on", list(itertools.product([False, True], repeat=4)), ids=str)
 def test_it_learns_with_every_combination_of_plugins(tmp_path, monkeypatch, excerpt, on):
     monkeypatch.setattr(_demo, "pieces", lambda: excerpt)

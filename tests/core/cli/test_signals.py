@@ -12,6 +12,8 @@ import pytest
 from command import engine, launched, saved_step, wait_until, weights, write_recipe
 from kit import assert_same_weights
 
+pytestmark = pytest.mark.slow
+
 SIGNALLING = """
 from collections import Counter
 from multiprocessing import active_children

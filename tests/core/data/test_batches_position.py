@@ -81,6 +81,7 @@ def as_rank(monkeypatch):
     return become
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", KINDS)
 def test_workers_change_nothing_and_the_global_generators_are_left_alone(kind):
     passes = []
@@ -150,6 +151,7 @@ def test_a_dataset_whose_size_depends_on_the_epoch_is_used_whole():
         assert found == plain(at_epoch(make(), epoch)), "a resumed run plans as a whole one does"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("lengths", [None, [1, 1]])
 def test_errors_from_workers_name_the_item(lengths):
     class Unreadable(Noisy):
@@ -187,6 +189,7 @@ def test_a_resume_from_any_batch_gives_the_rest(kind, caplog):
     assert "not exact" not in caplog.text
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("workers", [0, 1])
 def test_a_resume_reads_nothing_that_it_skips(workers):
     class Guarded(Noisy):

@@ -14,6 +14,8 @@ import torch
 from kit import assert_same_weights, network
 from tests.core.distributed import ranks_job
 
+pytestmark = pytest.mark.slow
+
 CASES = "routes resumed resumed_loader thawed calibrated dropout skips spoiled"
 CASES += " inference collectives warnings refusals"
 

@@ -182,6 +182,7 @@ def test_other_scalars_are_reported_and_the_rest_is_ignored():
     ]
 
 
+@pytest.mark.slow
 def test_a_hugging_face_output_is_a_result():
     outputs = pytest.importorskip("transformers.modeling_outputs")
     assert descend([2], step=lambda m, b: outputs.CausalLMOutput(loss=m(b), logits=b.reshape(1, 1))) == [-2]
@@ -245,6 +246,7 @@ def test_an_exception_between_batches_gains_its_place_too():
     assert caught.value.__notes__ == ["In epoch 1, after step 1."]
 
 
+@pytest.mark.slow
 def test_a_loader_with_one_position_cannot_be_evaluated_in_mid_epoch():
     data = DataLoader([1.0, 2.0], num_workers=1, persistent_workers=True)
     with pytest.raises(EngineError, match="'dev' is train_data itself"):

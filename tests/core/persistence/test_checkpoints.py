@@ -169,6 +169,7 @@ def test_a_full_disk_leaves_the_older_checkpoints_whole(tmp_path):
     assert descend(data, epochs=3, run_dir=tmp_path)[0] == -3
 
 
+@pytest.mark.slow
 def test_keys_are_those_of_the_plain_model(tmp_path):
     class Holder(nn.Module):
         def __init__(self, wrap):
@@ -219,6 +220,7 @@ def hold(run_dir, pipe):
     descend([1], step=step, run_dir=run_dir)
 
 
+@pytest.mark.slow
 def test_a_second_process_is_refused_until_the_first_is_dead(tmp_path):
     context = multiprocessing.get_context("spawn")
     mine, theirs = context.Pipe()

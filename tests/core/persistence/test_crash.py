@@ -14,6 +14,8 @@ import torch
 
 from command import checkpoints, engine, json_lines, launched, saved_step, wait_until, write_recipe
 
+pytestmark = pytest.mark.slow
+
 KILLS = int(os.environ.get("KILLS", "6"))
 BATCHES = 15
 FLAGS = (

@@ -460,6 +460,7 @@ def test_a_replay_that_differs_is_reported(tmp_path, caplog, data, warning):
     assert warning in caplog.text if warning else not caplog.text
 
 
+@pytest.mark.slow
 def test_persistent_workers_are_reported(tmp_path, caplog):
     finished(tmp_path, [Interrupt(4)], data="persistent")
     finished(tmp_path, data="persistent")

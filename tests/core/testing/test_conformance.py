@@ -535,6 +535,7 @@ def test_a_broken_plugin_fails_its_check_and_leaves_nothing_behind(check, plugin
     assert process_state() == before
 
 
+@pytest.mark.slow
 def test_ranks_that_wait_for_each_other_are_ended(monkeypatch):
     monkeypatch.setattr(_ranks, "SECONDS", 2)
     assert "had not ended after 2 seconds" in failures(Hangs, **only("ranks"))["ranks"]
@@ -563,6 +564,7 @@ def test_a_sound_plugin_raises_no_alarm(plugin):
     check_plugin(plugin, observer=plugin is Stopwatch)
 
 
+@pytest.mark.slow
 def test_a_refusal_at_start_is_no_fault():
     check_plugin(Refuses, ranks=True)
 
@@ -579,6 +581,7 @@ FIRST_PARTY = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", FIRST_PARTY)
 def test_first_party_plugins_conform(name):
     check_plugin(FIRST_PARTY[name], ranks=True, observer=name in ("progress", "tensorboard"))
@@ -613,6 +616,7 @@ def command(line):
     return CliRunner().invoke(main, ["check", *line.split()])
 
 
+@pytest.mark.slow
 def test_the_command_lists_each_check_and_writes_nothing(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     result = command("gradclip --set norm=1e9 --observer --ranks --beside progress --skip order")

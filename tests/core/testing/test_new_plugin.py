@@ -36,6 +36,7 @@ def python(*arguments, **options):
     return done.stdout
 
 
+@pytest.mark.slow
 def test_the_package_installs_runs_and_passes_the_kit_and_its_own_tests(tmp_path, monkeypatch):
     written = engine("new-plugin", "Grad-spy")
     assert (
@@ -117,6 +118,7 @@ def test_a_failed_write_leaves_no_half_of_a_package(tmp_path, monkeypatch):
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.slow
 def test_it_is_instant_since_torch_is_not_imported():
     python(
         "-c",

@@ -181,6 +181,7 @@ def test_activation_checkpointing_recomputes_the_same(reentrant, keep):
     assert torch.get_default_dtype() is F32
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("keep", [(), ["layers.1", "norm"]])
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 def test_it_compiles_into_one_graph(keep):
@@ -198,6 +199,7 @@ def test_it_compiles_into_one_graph(keep):
     assert_close(train(twin, plugin, step=compiled)[1], train(model, plugin, step=step)[1], within=0.01)
 
 
+@pytest.mark.slow
 def test_hugging_face_models():
     transformers = pytest.importorskip("transformers")
     sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}

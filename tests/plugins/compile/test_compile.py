@@ -19,6 +19,8 @@ from hookloop_compile import Compile
 from hookloop_gradclip import GradClip
 from kit import Interrupt, assert_same_weights, cross_entropy, network, points
 
+pytestmark = pytest.mark.slow
+
 both_targets = pytest.mark.parametrize("target", ["model", "step"])
 
 

@@ -214,6 +214,7 @@ def test_state_that_a_resume_loses_is_named(in_this_process, changes, phrases):
     says(answer("resumed", changes), "FAULT", *phrases)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("noise", "verdict"), [(0, "ok"), (1, "FAULT")])
 def test_persistent_workers_are_resumed_in_a_later_epoch(in_this_process, noise, verdict):
     def collate(items):
@@ -507,6 +508,7 @@ def test_a_wrong_option_is_wrong_usage(command):
     assert result.exit_code == 2 and "did you mean 'ordered'" in result.output
 
 
+@pytest.mark.slow
 def test_the_commands_load_without_torch_or_matplotlib():
     code = "import sys, hookloop_inspect; print({'torch', 'matplotlib', 'numpy'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"

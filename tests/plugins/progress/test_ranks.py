@@ -7,11 +7,15 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 from hookloop import Engine, Recipe
 from hookloop.data import Batches
 from hookloop_progress import Progress
 from hookloop_tensorboard import TensorBoard
 from kit import Events, Slope
+
+pytestmark = pytest.mark.slow
 
 
 def test_figures_cover_all_ranks_and_one_rank_speaks(tmp_path):

@@ -68,6 +68,7 @@ def test_a_sorted_epoch_with_a_warm_up_and_one_slow_step(prices, order):
     Timed().train(priced(LENGTHS[::order], prices, factors)).assert_right([20, 21, 50, 150], rel=0.01)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("order", [1, -1])
 def test_noise_does_not_invent_a_quadratic_term(order):
     """Noise can mislead any fit, so nine estimates in ten must be right, and none far off."""
@@ -81,6 +82,7 @@ def test_noise_does_not_invent_a_quadratic_term(order):
     assert np.quantile(errors, 0.9) < 0.1 and max(errors) < 0.25
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("order", [1, -1])
 def test_noise_does_not_hide_the_cost_of_attention(order):
     errors = []
@@ -91,6 +93,7 @@ def test_noise_does_not_hide_the_cost_of_attention(order):
     assert np.median(errors) < 0.15
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("order", [1, -1])
 def test_a_drifting_speed_is_not_taken_for_the_cost_of_length(order):
     errors = []
@@ -103,6 +106,7 @@ def test_a_drifting_speed_is_not_taken_for_the_cost_of_length(order):
     assert np.median(errors) < 0.1 and max(errors) < 0.25
 
 
+@pytest.mark.slow
 def test_spells_of_slowness_are_not_taken_for_the_cost_of_length():
     """A shared machine: about 15 steps in a row at one speed, then at another."""
     errors = []
