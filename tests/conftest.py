@@ -4,6 +4,8 @@ from pathlib import Path
 import pytest
 import torch
 
+pytest_plugins = ["devices"]
+
 # Tests run side by side and start processes of their own; more threads only fight for the cores.
 os.environ["OMP_NUM_THREADS"] = "1"
 torch.set_num_threads(1)
