@@ -1,7 +1,6 @@
 """Which dtype to compute in, and what the device makes of it."""
 
 import difflib
-import platform
 
 import torch
 
@@ -9,6 +8,10 @@ from hookloop import EngineError
 
 _NAMES = ("auto", "bfloat16", "float16", "float32")
 _ALIASES = {"bf16": "bfloat16", "fp16": "float16", "half": "float16", "fp32": "float32", "float": "float32"}
+_CPU_INSTRUCTIONS = {
+    torch.bfloat16: ("avx512_bf16", "amx_bf16", "avx_ne_convert", "bf16"),
+    torch.float16: ("avx512_fp16", "amx_fp16", "avx_ne_convert", "fp16_arith"),
+}
 
 
 def dtype_name(dtype: str | torch.dtype) -> str:
@@ -36,23 +39,20 @@ def choose(name: str, device: torch.device) -> torch.dtype:
 
 
 def _has_bfloat16(device: torch.device, *, emulated: bool) -> bool:
-    if device.type == "cuda":
-        with torch.cuda.device(device):
-            return bool(torch.cuda.is_bf16_supported(including_emulation=emulated))
-    if device.type == "mps":
-        return torch.backends.mps.is_macos_or_newer(14, 0)
+    # A backend that can tell answers for the current device, which the engine has made this one.
+    if ask := getattr(torch.get_device_module(device), "is_bf16_supported", None):
+        return bool(ask(including_emulation=emulated))
+    try:
+        torch.empty(1, dtype=torch.bfloat16, device=device)
+    except (RuntimeError, TypeError):
+        return False
     return True
 
 
 def slow_on_this_cpu(dtype: torch.dtype) -> bool:
-    """Whether matrix products in this dtype are emulated."""
-    if dtype is torch.float32:
+    """Whether matrix products in this dtype are known to be emulated. An older torch does not tell."""
+    if dtype is torch.float32 or not hasattr(torch.cpu, "get_capabilities"):
         return False
-    if not torch.backends.mkldnn.is_available():
-        return True
-    if dtype is torch.float16:
-        return not torch.ops.mkldnn._is_mkldnn_fp16_supported()
-    if platform.machine().lower() in ("x86_64", "amd64"):
-        # oneDNN's own answer is yes for any CPU with AVX-512, on which it emulates bfloat16.
-        return not (torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported())
-    return not torch.ops.mkldnn._is_mkldnn_bf16_supported()
+    capabilities = torch.cpu.get_capabilities()
+    native = any(capabilities.get(name) for name in _CPU_INSTRUCTIONS[dtype])
+    return not (native and torch.backends.mkldnn.is_available())

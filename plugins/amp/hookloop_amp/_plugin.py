@@ -3,7 +3,7 @@
 import logging
 import math
 from collections.abc import Callable, Generator, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Literal
 
@@ -14,8 +14,9 @@ from hookloop import EngineError, Event, Run, Stage, Step, hookimpl
 
 from ._attention import has_fast_path, without_fast_path
 from ._dtype import choose, dtype_name, slow_on_this_cpu
-from ._lstm import crashing_lstms, without_onednn
+from ._recurrent import WithoutAutocast, unsafe_layers
 from ._scale import LossScale
+from ._tf32 import allowing_tf32
 
 log = logging.getLogger("hookloop.amp")
 
@@ -42,11 +43,17 @@ class Amp:
     )
     growth_factor: float = field(default=2.0, metadata={"help": "what the scale grows by"})
     backoff_factor: float = field(default=0.5, metadata={"help": "what an overflow multiplies the scale by"})
+    tf32: bool = field(
+        default=False,
+        metadata={"help": "let float32 matrix products use TensorFloat-32 on a GPU that has it"},
+    )
 
     def __post_init__(self) -> None:
         self.dtype = dtype_name(self.dtype)
         if not isinstance(self.scaler, bool) and self.scaler != "auto":
             raise ValueError(f"amp: scaler must be true, false or 'auto', not {self.scaler!r}")
+        if not isinstance(self.tf32, bool):
+            raise TypeError(f"amp: tf32 must be true or false, not {self.tf32!r}")
         float32 = torch.finfo(torch.float32)
         _require_between("init_scale", self.init_scale, float32.tiny, float32.max)
         _require_between("growth_factor", self.growth_factor, 1, math.inf)
@@ -61,8 +68,13 @@ class Amp:
         self._dtype = choose(dtype_name(self.dtype), run.device)
         self._scales = self._dtype is torch.float16 if self.scaler == "auto" else self.scaler
         self._warned = run.rank > 0
-        self._lstms = crashing_lstms(run.model, run.device, self._dtype)
-        self._attends = has_fast_path(run.model, run.device)
+        self._contexts: list[Callable[[], AbstractContextManager[None]]] = []
+        if recurrent := unsafe_layers(run.model, run.device, self._dtype):
+            self._contexts.append(WithoutAutocast(recurrent, run.device).installed)
+        if self._dtype is not torch.float32 and has_fast_path(run.model, run.device):
+            self._contexts.append(without_fast_path)
+        if self.tf32:
+            self._contexts.append(allowing_tf32)
         if self._scales:
             self._scale = LossScale(
                 run.device, self.init_scale, self.growth_interval, self.growth_factor, self.backoff_factor
@@ -70,9 +82,9 @@ class Amp:
         else:
             run.decline(self.backward)
             run.decline(self.report)
-        if self._dtype is torch.float32:
+        if self._dtype is torch.float32 and not self._contexts:
             run.decline(self.run_ctx)
-        if not self._lstms:
+        if not self._contexts:
             run.decline(self.around_backward)
         if run.rank == 0:
             self._announce(run.device)
@@ -80,6 +92,7 @@ class Amp:
     def _announce(self, device: torch.device) -> None:
         name = dtype_name(self._dtype)
         casting = "float32 without autocast" if name == "float32" else f"{name} autocast on {device.type}"
+        casting += ", TF32 allowed" * self.tf32
         if self._scales:
             log.info("amp: %s, with a loss scaler", casting)
         else:
@@ -90,18 +103,22 @@ class Amp:
 
     @hookimpl
     def run_ctx(self, run: Run) -> AbstractContextManager[object]:
+        if self._dtype is torch.float32:
+            return self._entered()
         autocast = torch.autocast(run.device.type, self._dtype)
-        return self._guarded(autocast) if self._lstms or self._attends else autocast
+        return self._entered(autocast) if self._contexts else autocast
 
     @contextmanager
-    def _guarded(self, autocast: torch.autocast) -> Iterator[None]:
-        with without_onednn(self._lstms), without_fast_path(), autocast:
+    def _entered(self, *more: AbstractContextManager[object]) -> Iterator[None]:
+        with ExitStack() as stack:
+            for context in (*[make() for make in self._contexts], *more):
+                stack.enter_context(context)
             yield
 
     @hookimpl(specname="backward", wrapper=True)
     def around_backward(self) -> Generator[None, object, object]:
-        # Activation checkpointing runs the LSTM again here, under the forward pass's autocast.
-        with without_onednn(self._lstms):
+        # Activation checkpointing runs the model again here, under the forward pass's autocast.
+        with self._entered():
             return (yield)
 
     @hookimpl

@@ -11,6 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from . import _torch_private
+
 
 class LossScale:
     value: Tensor
@@ -23,17 +25,16 @@ class LossScale:
 
     def unscale(self, parameters: list[nn.Parameter]) -> Tensor:
         """Divide the gradients by the scale, adapt the scale, and tell whether one of them overflowed."""
-        # MPS has no float64.
-        inverse = (self.value if self.value.is_mps else self.value.double()).reciprocal().float()
+        inverse = self.value.reciprocal()  # GradScaler goes through float64, to the same bits
         overflow = torch.zeros_like(self.value)
         for dtype, gradients in _by_dtype(parameters).items():
             if dtype is torch.bfloat16 and self._device.type != "cpu":
                 _unscale_portably(gradients, overflow, inverse)
             else:
-                torch._amp_foreach_non_finite_check_and_unscale_(gradients, overflow, inverse)
+                _torch_private.unscale(gradients, overflow, inverse)
         # A new tensor, because the last window's event may not have read the old one yet.
         self.value = self.value.clone()
-        torch._amp_update_scale_(
+        _torch_private.update_scale(
             self.value, self._good_updates, overflow, self._growth, self._backoff, self._interval
         )
         return overflow
@@ -65,7 +66,7 @@ def _by_dtype(parameters: list[nn.Parameter]) -> dict[torch.dtype, list[Tensor]]
 
 
 def _unscale_portably(gradients: list[Tensor], overflow: Tensor, inverse: Tensor) -> None:
-    """What `torch._amp_foreach_non_finite_check_and_unscale_` does, for dtypes that it lacks."""
+    """What GradScaler's kernel does, for dtypes that it lacks."""
     if gradients := [gradient for gradient in gradients if gradient.numel()]:
         largest = torch.stack(torch._foreach_norm(gradients, torch.inf))
         overflow.masked_fill_(~largest.isfinite().all(), 1.0)

@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
 
 from hookloop import Engine, EngineError, Recipe, hookimpl
-from hookloop_amp import Amp, _dtype, _lstm, _scale
+from hookloop_amp import Amp, _dtype, _recurrent, _scale
 from hookloop_bf16 import Bf16
 from hookloop_gradclip import GradClip
 from kit import Events, Slope, apply, assert_same_weights, cross_entropy, descend, descent, network, points
@@ -274,7 +274,6 @@ class Recurrent(nn.Module):
         hidden = (
             checkpoint(self.encode, inputs, use_reentrant=False) if self.recompute else self.encode(inputs)
         )
-        assert torch.backends.mkldnn.enabled, "only the LSTM has to do without oneDNN"
         return self.out(hidden)
 
 
@@ -293,7 +292,7 @@ def test_an_lstm_trains_under_cpu_autocast(dtype, recompute):
     random_state = torch.get_rng_state()
     history = Engine(recipe, plugins=[Amp(dtype=dtype, init_scale=128)], device="cpu").train()
     assert history[-1]["dev/loss"] < history[0]["dev/loss"] / 2
-    assert torch.backends.mkldnn.enabled and torch.equal(random_state, torch.get_rng_state())
+    assert torch.equal(random_state, torch.get_rng_state())
     assert b"hookloop" not in pickle.dumps(model)
 
 
@@ -308,12 +307,67 @@ def test_torchs_transformer_layers_are_evaluated_under_cpu_autocast():
     assert torch.backends.mha.get_fastpath_enabled()
 
 
-def test_onednn_comes_back_when_an_lstm_raises():
-    lstm = nn.LSTM(2, 2)
-    with _lstm.without_onednn([lstm]):
-        with pytest.raises(RuntimeError, match="input_size"):
-            lstm(torch.ones(1, 1, 3))
-        assert torch.backends.mkldnn.enabled
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU, nn.RNN, nn.GRUCell])
+def test_recurrent_layers_get_float32s_gradients_under_bfloat16(device, kind):
+    """The gradients are too small for float16, and the time steps too many for a sum in bfloat16."""
+
+    def step(model, frames):
+        frames = frames.bfloat16() if torch.is_autocast_enabled(device) else frames  # as a layer before would
+        if kind is nn.GRUCell:
+            return sum(model["layer"](frame).sum() for frame in frames) * 1e-9
+        packed = nn.utils.rnn.pack_padded_sequence(frames, [600, 500])
+        return model["layer"](packed)[0].data.sum() * 1e-9
+
+    def gradients(plugins):
+        torch.manual_seed(0)
+        model = nn.ModuleDict({"layer": kind(3, 4)})
+        optimizer, found = torch.optim.SGD(model.parameters()), []
+        optimizer.register_step_pre_hook(lambda *_: found.extend(p.grad.clone() for p in model.parameters()))
+        data = [torch.rand(600, 2, 3).bfloat16().float()]
+        recipe = Recipe(model=model, step=step, optimizer=optimizer, train_data=data)
+        Engine(recipe, plugins=plugins, device=device).train()
+        assert "forward" not in vars(model["layer"]) and len(found) == 4
+        return found
+
+    torch.testing.assert_close(gradients([Amp(dtype="bfloat16")]), gradients([]), rtol=1e-3, atol=0)
+
+
+def test_on_a_gpu_only_float16_is_left_to_cudnn():
+    model, gpu = nn.Sequential(nn.LSTM(1, 1), nn.LSTMCell(1, 1), nn.Linear(1, 1)), torch.device("cuda")
+    assert _recurrent.unsafe_layers(model, gpu, torch.bfloat16) == list(model[:2])
+    assert _recurrent.unsafe_layers(model, gpu, torch.float16) == [model[1]]
+
+
+@pytest.fixture
+def matmul():
+    yield (switches := torch.backends.cuda.matmul)
+    switches.allow_tf32 = False
+    if hasattr(switches, "fp32_precision"):
+        switches.fp32_precision = "none"
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize(("option", "before"), [(False, False), (True, False), (True, True), (False, True)])
+def test_tf32_is_allowed_in_forward_and_backward_and_then_put_back(matmul, dtype, option, before):
+    matmul.allow_tf32, seen = before, []
+
+    def step(model, batch):
+        seen.append(matmul.allow_tf32)
+        loss = model(batch)
+        loss.register_hook(lambda _: seen.append(matmul.allow_tf32))
+        return loss
+
+    descend([1], [Amp(dtype=dtype, tf32=option)], step=step)
+    assert seen == [option or before] * 2 and matmul.allow_tf32 == before
+
+
+@pytest.mark.skipif(torch.__version__ < "2.9", reason="needs fp32_precision")
+@pytest.mark.parametrize("precision", ["none", "ieee", "tf32"])
+def test_tf32_keeps_what_was_set_through_fp32_precision(matmul, precision):
+    matmul.fp32_precision = precision
+    descend([1], [Amp(tf32=True)])
+    assert matmul.fp32_precision == precision
 
 
 @pytest.mark.parametrize(
@@ -332,10 +386,9 @@ def test_it_says_what_it_chose(caplog, options, said):
 
 @pytest.mark.parametrize("native", [False, True])
 def test_it_warns_of_a_cpu_without_native_bfloat16(caplog, monkeypatch, native):
-    monkeypatch.setattr(_dtype.platform, "machine", lambda: "x86_64")
     monkeypatch.setattr(torch.backends.mkldnn, "is_available", lambda: True)
-    monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: native)
-    monkeypatch.setattr(torch.cpu, "_is_amx_tile_supported", lambda: False)
+    capabilities = {"avx512_f": True, "avx512_bf16": native}
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: capabilities, raising=False)
     descent([1], [Amp()])
     descent([1], [scaler()])
     assert ["slower than in float32" in text for text in messages(caplog, logging.WARNING)] == [True][native:]
@@ -348,11 +401,16 @@ def test_it_warns_once_of_a_collapsing_scale(caplog):
     assert ["below 1" in text for text in messages(caplog, logging.WARNING)] == [True]
 
 
-def test_auto_is_float16_on_a_gpu_without_bfloat16(monkeypatch):
-    monkeypatch.setattr(torch.backends.mps, "is_macos_or_newer", lambda *version: False)
-    assert _dtype.choose("auto", torch.device("mps")) == torch.float16
+def test_auto_is_float16_on_a_gpu_that_only_emulates_bfloat16(monkeypatch):
+    gpu = torch.device("cuda")
+    monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda including_emulation: including_emulation)
+    assert (_dtype.choose("auto", gpu), _dtype.choose("bfloat16", gpu)) == (torch.float16, torch.bfloat16)
+
+
+def test_bfloat16_is_refused_on_a_device_that_cannot_hold_it():
+    absent = torch.device("xpu" if torch.mps.is_available() else "mps")
     with pytest.raises(EngineError, match="no bfloat16"):
-        _dtype.choose("bfloat16", torch.device("mps"))
+        _dtype.choose("bfloat16", absent)
 
 
 @pytest.mark.parametrize(
@@ -361,6 +419,7 @@ def test_auto_is_float16_on_a_gpu_without_bfloat16(monkeypatch):
         ("dtype", "bflaot16", "did you mean 'bfloat16'"),
         ("dtype", torch.int8, "one of"),
         ("scaler", "yes", "auto"),
+        ("tf32", "yes", "true or false"),
         ("init_scale", 0, "above"),
         ("init_scale", 1e39, "below"),
         ("init_scale", math.nan, "nan"),
