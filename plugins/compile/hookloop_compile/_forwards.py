@@ -35,6 +35,8 @@ class CompiledForwards:
 
 def _callable_parts(module: nn.Module) -> list[nn.Module]:
     """The module, or for a container without a `forward`, such as `nn.ModuleDict`, what it holds."""
+    if isinstance(module, nn.RNNBase | nn.RNNCellBase):
+        return []  # one kernel already, and the amp plugin has a `forward` of its own for it
     if getattr(module.forward, "__func__", None) is not nn.Module.forward:
         return [module]
     return [part for child in module.children() for part in _callable_parts(child)]

@@ -2,6 +2,7 @@
 
 import difflib
 import functools
+import inspect
 import logging
 from collections.abc import Callable, Generator
 from contextlib import AbstractContextManager
@@ -12,6 +13,7 @@ import torch
 
 from hookloop import Event, Run, hookimpl
 
+from ._cudagraphs import StepMarks, copied
 from ._forwards import CompiledForwards
 
 log = logging.getLogger("hookloop.compile")
@@ -42,26 +44,38 @@ class Compile:
         },
     )
     fullgraph: bool = field(default=False, metadata={"help": "fail where the graph would have to be split"})
+    overlap: bool = field(
+        default=True,
+        metadata={"help": "with several ranks, cut the graph so that the all-reduce overlaps with backward"},
+    )
 
     def __post_init__(self) -> None:
         if self.target not in ("model", "step"):
             raise ValueError(f"compile: target must be 'model' or 'step', not {self.target!r}")
         if not isinstance(self.dynamic, bool) and self.dynamic != "auto":
             raise ValueError(f"compile: dynamic must be true, false or 'auto', not {self.dynamic!r}")
-        if not isinstance(self.fullgraph, bool):
-            raise TypeError(f"compile: fullgraph must be true or false, not {self.fullgraph!r}")
+        for option in ("fullgraph", "overlap"):
+            if not isinstance(getattr(self, option), bool):
+                raise TypeError(f"compile: {option} must be true or false, not {getattr(self, option)!r}")
         if not callable(self.backend):
             _check_backend(self.backend)
 
     @hookimpl
     def setup(self, run: Run) -> None:
+        from . import _torch_private
+
         self._settings: dict[str, Any] = {"mode": self.mode}
         if self.backend == "inductor":
-            from . import _inductor
-
             if run.device.type == "cpu":
-                _inductor.require_cpp_compiler()
-            self._settings = {"options": _inductor.options(self.mode, dynamic=bool(self.dynamic))}
+                _torch_private.require_cpp_compiler()
+            self._settings = {"options": _torch_private.options(self.mode, dynamic=bool(self.dynamic))}
+        self._splits = self.overlap and run.world_size > 1
+        self._replays = _torch_private.uses_cuda_graphs(self.backend, self.mode)
+        self._marks, self._in_window = StepMarks(), False
+        self._takes_turns = inspect.isgeneratorfunction(run.recipe.step)
+        if not self._replays:
+            run.decline(self.pre_step)
+            run.decline(self.end_window)
         if self.target == "model":
             self._forwards = CompiledForwards(run.model, self._compile)
             self._called, self._warned = False, run.rank > 0
@@ -77,6 +91,8 @@ class Compile:
             log.info("compile: the %s goes through %s; the first steps will be slow", self.target, backend)
 
     def _compile(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        from ._torch_private import allowing_graphs
+
         def entry(*args: Any, **kwargs: Any) -> Any:
             return function(*args, **kwargs)
 
@@ -86,16 +102,44 @@ class Compile:
         compiled = torch.compile(
             entry, backend=self.backend, dynamic=dynamic, fullgraph=self.fullgraph, **self._settings
         )
-        config = torch._dynamo.config
-        limit = max(config.cache_size_limit, _GRAPHS if self.dynamic else 0)
 
         @functools.wraps(function)
         def call(*args: Any, **kwargs: Any) -> Any:
             self._called = True
-            with config.patch(cache_size_limit=limit):
-                return compiled(*args, **kwargs)
+            with allowing_graphs(_GRAPHS if self.dynamic else 0):
+                run = functools.partial(compiled, *args, **kwargs)
+                outputs = self._run_split(run) if self._splits else run()
+            return copied(outputs) if self._replays else outputs
 
         return call
+
+    def _run_split(self, run: Callable[[], Any]) -> Any:
+        from ._torch_private import is_backend_failure, splitting_at_buckets
+
+        try:
+            with splitting_at_buckets():
+                return run()
+        except Exception as error:
+            if not is_backend_failure(error):
+                raise
+        self._splits = False
+        outputs = run()
+        log.warning(
+            "compile: torch could not cut this graph, so the all-reduce waits for the end of backward; "
+            "set compile.overlap=false to spare the attempt"
+        )
+        return outputs
+
+    @hookimpl
+    def pre_step(self, run: Run) -> None:
+        # A step that is a generator still needs its activations while the window's other batches run.
+        if not (self._takes_turns and self._in_window):
+            self._marks.begin_step(run)
+        self._in_window = True
+
+    @hookimpl(specname="report")
+    def end_window(self) -> None:
+        self._in_window = False
 
     @hookimpl
     def run_ctx(self) -> AbstractContextManager[object]:
