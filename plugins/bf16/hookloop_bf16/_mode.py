@@ -13,6 +13,7 @@ from hookloop import map_tensors
 
 from ._rounding import NARROW
 from ._rules import RULES, Function, cast, floats, widest
+from ._torch_private import compile_only_inline, function_modes
 
 # How torch's kernels word a dtype that they lack, operands that differ, and a constant that is too big.
 _ABOUT_DTYPES = re.compile(r"BFloat16|Half|bfloat16|float16|dtype|scalar.?type|precision", re.IGNORECASE)
@@ -27,6 +28,8 @@ class Precision(TorchFunctionMode):
         self.sets_default = sets_default
         self.kept_depth = 0
         """How many modules that stay float32 are running."""
+        # Between graphs, `torch.compile` would compile the mode itself, anew for each operation that it sees.
+        compile_only_inline(Precision.__torch_function__)
 
     @contextmanager
     def applied(self) -> Iterator[None]:
@@ -66,19 +69,6 @@ class Precision(TorchFunctionMode):
             return torch.autograd.backward(*args, **kwargs)
 
 
-def _compile_only_inline(function: Function) -> None:
-    """Between graphs, `torch.compile` would compile the mode itself, anew for each operation that it sees."""
-    frames: Any = torch._C._dynamo.eval_frame
-    if hasattr(frames, "_FrameExecStrategy"):
-        skip = frames._FrameAction.SKIP
-        frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
-    else:  # an older torch
-        frames.skip_code(function.__code__)
-
-
-_compile_only_inline(Precision.__torch_function__)
-
-
 def _can_widen(error: RuntimeError, args: Any, kwargs: dict[str, Any]) -> bool:
     dtypes = {tensor.dtype for tensor in floats(args, kwargs)} or {torch.get_default_dtype()}
     suspect = len(dtypes) > 1 or not dtypes.isdisjoint(NARROW)
@@ -110,8 +100,7 @@ def leave_float32(module: nn.Module, args: Any, output: Any) -> None:
 
 
 def _nest(change: int) -> None:
-    # Each thread has its own stack of modes, and autograd's threads inherit it.
-    for mode in torch.overrides._get_current_function_mode_stack():
+    for mode in function_modes():
         if isinstance(mode, Precision):
             mode.kept_depth = max(0, mode.kept_depth + change)
             if mode.sets_default and not torch.compiler.is_compiling():  # it would split the graph

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from ._rounding import NARROW
+from ._torch_private import is_transformed
 
 Function = Callable[..., Any]
 Keywords = dict[str, Any]
@@ -110,7 +111,9 @@ def _mean(dtype: torch.dtype, func: Function, args: Any, kwargs: Keywords) -> An
 @_rule("cat concat concatenate stack hstack vstack")
 def _join(dtype: torch.dtype, func: Function, args: Any, kwargs: Keywords) -> Any:
     """Under autocast these refuse the 16-bit dtype that is not autocast's own."""
-    for device in ("cpu", "cuda"):
+    operands = floats(args, kwargs)
+    if operands and not operands[0].is_meta:  # torch raises when asked for the meta device's autocast
+        device = operands[0].device.type
         if torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device) != dtype:
             return _precise(dtype, func, args, kwargs)
     return func(*args, **kwargs)
@@ -156,7 +159,8 @@ def _embedding(dtype: torch.dtype, func: Function, args: Any, kwargs: Keywords) 
         return func(*args, **kwargs)
     ids, table, *rest = args
     stalls = table.dtype in NARROW and table.is_cpu and table.requires_grad and torch.is_grad_enabled()
-    if not stalls or torch.compiler.is_compiling() or ids.is_nested or _is_transformed(ids):
+    # In a graph and under `vmap`, shapes may not depend on values.
+    if not stalls or torch.compiler.is_compiling() or ids.is_nested or is_transformed(ids):
         return func(*args, **kwargs)
     rows, places = ids.unique(return_inverse=True)
     vectors = func(rows, table, *rest, **kwargs).float()
@@ -185,11 +189,6 @@ def _look_up(dtype: torch.dtype, func: Function, args: Any, kwargs: Keywords) ->
 def _is_learning(table: Any) -> bool:
     narrow = isinstance(table, nn.Parameter) and table.dtype in NARROW
     return narrow and table.requires_grad and torch.is_grad_enabled()
-
-
-def _is_transformed(tensor: Tensor) -> bool:
-    """Under `vmap`, shapes may not depend on values."""
-    return torch._C._functorch.is_functorch_wrapped_tensor(tensor)
 
 
 @_rule("arange")

@@ -18,10 +18,10 @@ def clip_value(gradients: list[Tensor], limit: float) -> None:
         groups[gradient.dtype].append(gradient)
     for dtype, group in groups.items():
         bound = min(limit, torch.finfo(dtype).max)
-        if group[0].is_cuda:
+        if not group[0].is_cpu:
             torch._foreach_clamp_min_(group, -bound)
             torch._foreach_clamp_max_(group, bound)
-        else:  # no multi-tensor kernels here, so one pass beats two
+        else:  # a CPU has no multi-tensor kernels, so one pass beats two
             for gradient in group:
                 gradient.clamp_(-bound, bound)
 

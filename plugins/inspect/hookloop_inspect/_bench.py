@@ -21,7 +21,7 @@ from ._noise import SharedNoise
 from ._trial import parameter_names
 
 PRECISION_PLUGINS = ("amp", "bf16")
-BATCH_NORM = nn.modules.batchnorm._BatchNorm
+BATCH_NORM = tuple(getattr(nn, name) for name in dir(nn) if "BatchNorm" in name)
 _SAMPLE = 4096
 
 Picker = Callable[[nn.Module], bool]

@@ -16,6 +16,8 @@ from typing import Any
 
 from hookloop import EngineError
 
+from ._torch_private import IMPORTED_BY_OPTIMIZERS
+
 
 def isolated(function: str, *args: Any, new_interpreter: bool = False) -> Any:
     """Call a `module:function` of this package. It goes by name so that this process needs no torch.
@@ -26,7 +28,7 @@ def isolated(function: str, *args: Any, new_interpreter: bool = False) -> Any:
     context: Any = multiprocessing.get_context("spawn")
     if sys.platform == "linux" and not new_interpreter:
         context = multiprocessing.get_context("forkserver")
-        context.set_forkserver_preload(["torch", "torch._dynamo"])  # optimizers import the second
+        context.set_forkserver_preload(["torch", IMPORTED_BY_OPTIMIZERS])
     with ProcessPoolExecutor(1, context) as pool:
         try:
             return pool.submit(_call, function, *args).result()

@@ -14,7 +14,7 @@ from ._bench import BATCH_NORM, Bench, Measurement, Picker, distance, dot
 from ._cutting import cut, is_batch_first, shapes, size_of
 from ._finding import Finding, Verdict, listing, percent
 
-_DROPOUT = (nn.modules.dropout._DropoutNd, nn.MultiheadAttention, nn.RNNBase)
+_DROPOUT = (*[getattr(nn, name) for name in dir(nn) if "Dropout" in name], nn.MultiheadAttention, nn.RNNBase)
 _USE_MEAN = "Return Mean(total, count): the loss summed over tokens or examples, and their number."
 _PLAIN_MEAN = (
     "That holds for equal halves only: the loss is a plain mean, so batches weigh alike. "
@@ -79,7 +79,7 @@ def _calming(bench: Bench, batch: Any) -> Picker:
     with suppress(Exception):  # whatever else is wrong will come up again
         if bench.measure([batch], switch_off=lambda module: True).gradient:
             return lambda module: True
-    return lambda module: isinstance(module, (*_DROPOUT, BATCH_NORM))
+    return lambda module: isinstance(module, (*_DROPOUT, *BATCH_NORM))
 
 
 def _batch_norms(bench: Bench) -> dict[str, nn.Module]:
