@@ -98,10 +98,23 @@ def test_an_epoch_cut_short_is_no_contradiction(caplog):
 
 
 def test_evaluation_leaves_epoch_continuous_alone():
-    seen = []
-    schedule = lambda epoch_continuous: seen.append(epoch_continuous) or 0.1  # noqa: E731
-    engine([0] * 4, epochs=2, eval_data=[0] * 3, eval_every=1, schedule=schedule).train()
-    assert seen == [0, 0.25, 0.5, 0.75, 1, 1, 1.25, 1.5, 1.75, 2]
+    scheduled, evaluated = [], []
+
+    class Watch:
+        name = "watch"
+
+        @hookimpl
+        def report(self, run, event):
+            if (event.kind, event.mode) == ("step", "eval"):
+                evaluated.append(run.epoch_continuous)
+
+    def schedule(epoch_continuous):
+        scheduled.append(epoch_continuous)
+        return 0.1
+
+    engine([0] * 4, Watch(), epochs=2, eval_data=[0] * 3, eval_every=1, schedule=schedule).train()
+    assert scheduled == [0, 0.25, 0.5, 0.75, 1, 1, 1.25, 1.5, 1.75, 2]
+    assert evaluated == [updates / 4 for updates in range(1, 9) for _ in range(3)]
 
 
 def test_complete_does_not_fall_across_a_resume(tmp_path):

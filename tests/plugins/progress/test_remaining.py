@@ -131,7 +131,8 @@ def test_windows_of_several_batches():
 
 
 def test_after_a_resume_the_shapes_go_on_where_they_were(tmp_path):
-    data = priced(LENGTHS, (0.05, 1e-3, 0))
+    """The lengths turn at the stop. If they went on rising evenly, shapes from any offset would fit."""
+    data = priced(LENGTHS[:120] + LENGTHS[120:][::-1], (0.05, 1e-3, 0))
     Timed().train(data, Interrupt(120), run_dir=tmp_path)
     Timed().train(data, run_dir=tmp_path).assert_right([10, 40], rel=0.01)
 
@@ -157,6 +158,19 @@ def test_shapes_that_are_no_use_leave_the_count_of_batches(shapes):
     data = Shaped([(1,)] * 20)
     data.shapes = shapes
     Timed().train(data).assert_right([10], rel=1e-6)
+
+
+def test_a_stream_that_outlasts_its_shapes_costs_a_warning(caplog):
+    class Stream:
+        def __iter__(self):
+            return iter([(1,)] * 20)
+
+        def shapes(self):
+            return [(1, 1)] * 3
+
+    windows = Timed().train(Stream()).windows
+    assert [window.metrics["remaining"] for window in windows[3:]] == [0] * 17
+    assert "more batches than its length of 3" in caplog.text
 
 
 def test_shapes_as_a_property_that_fails_cost_a_warning(caplog):
