@@ -27,6 +27,7 @@ def test_the_tutorials_steps_add_up_to_the_package():
     assert "\n".join(STEPS) == SOURCE
 
 
+@pytest.mark.slow
 def test_before_the_tutorials_last_step_the_kit_says_what_the_page_shows():
     namespace = {"__name__": __name__}
     exec("\n".join(STEPS[:-1]), namespace)

@@ -292,6 +292,7 @@ def test_raw_text_is_ordered_by_supplied_lengths_or_refused():
         list(Batches(items, order="laplace"))
 
 
+@pytest.mark.slow
 def test_hugging_face_datasets():
     import datasets
 

@@ -163,6 +163,7 @@ def test_a_stop_anywhere_is_resumed_exactly(tmp_path, data, accumulate):
         ).read_text()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("data", WORKERS)
 def test_loaders_with_workers_are_resumed_exactly(tmp_path, data):
     whole = finished(data=data)

@@ -523,6 +523,7 @@ def test_every_check_has_a_broken_plugin():
     assert list(BROKEN) == NAMES
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("check", "plugin", "finding"),
     [(check, *case) for check in BROKEN for case in BROKEN[check]],
@@ -542,6 +543,7 @@ def test_ranks_that_wait_for_each_other_are_ended(monkeypatch):
     assert not _ranks.multiprocessing.active_children()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("plugin", "failed"),
     [
@@ -556,6 +558,7 @@ def test_each_fault_is_listed_once(plugin, failed):
     assert list(failures(plugin)) == failed
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "plugin",
     [Stopwatch, Augments, StopsEarly, VetoesSome, WarmsUp, JittersEachOptimizer, Replays, Unfreezes, Patient],
@@ -626,6 +629,7 @@ def test_the_command_lists_each_check_and_writes_nothing(tmp_path, monkeypatch):
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.slow
 def test_the_command_says_what_to_change_and_exits_with_1():
     result = command("gradclip --set gradclip.norm=1e-2 --observer --skip cleanup --skip resume")
     assert result.exit_code == 1

@@ -476,12 +476,14 @@ def command(tmp_path, monkeypatch):
     return lambda *words: CliRunner().invoke(main, ["verify", "--device", "cpu", *words])
 
 
+@pytest.mark.slow
 def test_the_command_passes_the_demo_and_writes_nothing(in_this_process, command, tmp_path):
     result = command("--updates", "3")
     assert result.exit_code == 0 and result.output.endswith("No faults.\n"), result.output
     assert os.listdir(tmp_path) == ["my recipe.py"]
 
 
+@pytest.mark.slow
 def test_the_command_finds_an_order_that_comes_from_a_set(command, tmp_path):
     result = command("my recipe.py", "--set", "ordered=false")
     assert result.exit_code == 1 and "Use sorted()" in result.output, result.output
