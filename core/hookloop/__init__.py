@@ -9,15 +9,15 @@ import logging
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from ._batch import map_tensors
-    from ._checkpoints import Checkpoints
+    from ._api.hooks import Stage, hookimpl
+    from ._api.recipe import Mean, Recipe
+    from ._api.run import Event, Run, Step
+    from ._base.containers import map_tensors
+    from ._base.errors import EngineError
     from ._engine import Engine
-    from ._errors import EngineError
-    from ._hooks import Stage, hookimpl
-    from ._recipe import Mean, Recipe
-    from ._run import Event, Run, Step
-    from ._schedule import PiecewiseLinear
-    from ._weights import load_weights
+    from ._optim.schedule import PiecewiseLinear
+    from ._persistence.checkpoints import Checkpoints
+    from ._persistence.weights import load_weights
 
 __all__ = [
     "Checkpoints",
@@ -36,19 +36,19 @@ __all__ = [
 ]
 
 _HOMES = {
-    "Checkpoints": "_checkpoints",
+    "Checkpoints": "_persistence.checkpoints",
     "Engine": "_engine",
-    "EngineError": "_errors",
-    "Event": "_run",
-    "Mean": "_recipe",
-    "PiecewiseLinear": "_schedule",
-    "Recipe": "_recipe",
-    "Run": "_run",
-    "Stage": "_hooks",
-    "Step": "_run",
-    "hookimpl": "_hooks",
-    "load_weights": "_weights",
-    "map_tensors": "_batch",
+    "EngineError": "_base.errors",
+    "Event": "_api.run",
+    "Mean": "_api.recipe",
+    "PiecewiseLinear": "_optim.schedule",
+    "Recipe": "_api.recipe",
+    "Run": "_api.run",
+    "Stage": "_api.hooks",
+    "Step": "_api.run",
+    "hookimpl": "_api.hooks",
+    "load_weights": "_persistence.weights",
+    "map_tensors": "_base.containers",
 }
 
 # Without a handler, Python would print warnings in an app that has not set up logging.

@@ -14,19 +14,21 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader
 
-from . import _checkpoints, _device, _optimizers, _ranks
-from ._checkpoints import Checkpoints
-from ._directory import Directory
-from ._errors import EngineError
-from ._feed import length
-from ._gradients import parameters_of
-from ._journal import Journal
-from ._loop import Loop
-from ._plugins import Plugins
-from ._recipe import Recipe, eval_sets
-from ._replicas import start_equal
-from ._run import Event, Mode, Run
-from ._state import State
+from ._api.recipe import Recipe, eval_sets
+from ._api.run import Event, Mode, Run
+from ._base.device import choose_device
+from ._base.errors import EngineError
+from ._distributed import process_group
+from ._distributed.strategy import start_equal
+from ._loop.batch_source import length
+from ._loop.epochs import Loop
+from ._optim import build
+from ._optim.gradients import parameters_of
+from ._persistence.checkpoints import Checkpoints, newest
+from ._persistence.metrics_file import Journal
+from ._persistence.run_directory import Directory
+from ._persistence.state import State
+from ._plugins.manager import Plugins
 
 
 class Engine:
@@ -58,10 +60,10 @@ class Engine:
         journal = Journal(path / "metrics.jsonl") if path else None
         self._plugins = Plugins(recipe.plugins, plugins, without, builtin=journal)
 
-        device = _device.choose(device)
-        ranks = _ranks.join(device)
+        device = choose_device(device)
+        ranks = process_group.join(device)
         recipe.model.to(device)
-        optimizers = _optimizers.build(recipe, device)
+        optimizers = build.build(recipe, device)
         if ranks.world_size > 1:
             start_equal(recipe.model, parameters_of(optimizers), ranks)
         self.run = Run(
@@ -76,7 +78,7 @@ class Engine:
             epochs=recipe.epochs or (None if recipe.max_updates else 1),
         )
         self._plugins.start(self.run)
-        _optimizers.check_closures(self.run, self._plugins.transforms)
+        build.check_closures(self.run, self._plugins.transforms)
 
         self._loop = Loop(self.run, self._plugins, ranks)
         self._state = State(self._loop, without)
@@ -159,7 +161,7 @@ class Engine:
 
     def _load_weights(self) -> None:
         if not self._has_weights and (path := self.run.run_dir):
-            if found := self._loop.ranks.on_first(lambda: _checkpoints.newest(path)):
+            if found := self._loop.ranks.on_first(lambda: newest(path)):
                 self._load_for_inference(found[1])
             self._has_weights = True
 

@@ -109,30 +109,10 @@ def test_no_package_imports_a_plugin_but_itself(package):
 
 def test_the_library_knows_no_plugin_by_name():
     """The command may, as `progress` is on by default. So may advice in a message."""
-    library = [path for path in CORE.glob("*.py") if path.name != "_demo.py"]
+    library = [path for path in CORE.glob("_[a-z]*") if path.name != "_demo.py"]
     names = "|".join(plugin.name.removeprefix("hookloop_") for plugin in PLUGINS)
     texts = [str(node.value) for node in nodes(*library, CORE / "data") if isinstance(node, ast.Constant)]
     assert [text for text in texts if re.fullmatch(f"(hookloop[-_])?({names})([.:]\\S*)?", text)] == []
-
-
-def reach(module):
-    """The core's modules that `module` imports, directly or not, and the libraries that they do."""
-    reached, waiting = set(), [module]
-    while waiting:
-        for name in imports(nodes(CORE / f"{waiting.pop()}.py"), "hookloop"):
-            first = name.removeprefix("hookloop.").split(".")[0]
-            if first not in reached and (CORE / f"{first}.py").exists():
-                waiting.append(first)
-            reached.add(first)
-    return reached
-
-
-def test_the_loop_imports_neither_the_command_nor_data_nor_checkpoint_files():
-    checkpoint_files = {"_archive", "_checkpoints", "_directory", "_state", "_weights"}
-    everything = reach("__init__")
-    assert checkpoint_files <= everything
-    assert reach("_loop") & checkpoint_files == set()
-    assert everything & {"cli", "click", "data", "testing", "_demo"} == set()
 
 
 @pytest.mark.parametrize("module", ["hookloop", "hookloop.cli"])

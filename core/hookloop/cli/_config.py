@@ -13,7 +13,7 @@ from typing import Any
 
 import tomli_w
 
-from .._errors import suggest
+from .._base.errors import suggest
 from ._console import BadSetting, logger
 
 NAME = "config.toml"

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 
 import click
 
-from .._errors import EngineError
+from .._base.errors import EngineError
 
 logger = logging.getLogger("hookloop")
 

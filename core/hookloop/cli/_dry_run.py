@@ -13,11 +13,11 @@ import numpy as np
 import pluggy
 import torch
 
-from .. import _batch
+from .._api.recipe import eval_sets
+from .._base import containers
+from .._base.errors import EngineError
 from .._engine import Engine
-from .._errors import EngineError
-from .._feed import Feed, length, set_epoch
-from .._recipe import eval_sets
+from .._loop.batch_source import Feed, length, set_epoch
 from ..data import Batches
 from ._console import warnings_only
 
@@ -54,7 +54,7 @@ def _lines(engine: Engine) -> Iterator[tuple[str, str]]:
         yield f"{name} data", _accounts(each)
     yield from _curve(engine, steps)
     yield from _hooks(engine)
-    yield "largest batch", f"{where}: {_batch.describe(largest)}"
+    yield "largest batch", f"{where}: {containers.describe(largest)}"
     yield "trial", _trial(engine, largest)
 
 
@@ -80,7 +80,7 @@ def _largest(data: Any) -> tuple[Any, str]:
     largest, most, until = None, -1, time.monotonic() + _SCAN_SECONDS
     for seen, batch in enumerate(data, 1):
         size = sum(
-            math.prod(x.shape) for x in _batch.leaves(batch) if isinstance(x, torch.Tensor | np.ndarray)
+            math.prod(x.shape) for x in containers.leaves(batch) if isinstance(x, torch.Tensor | np.ndarray)
         )
         if size > most:
             largest, most, number = batch, size, seen

@@ -13,17 +13,17 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from .. import _registry
-from .._errors import EngineError, suggest
+from .._base.errors import EngineError, suggest
+from .._plugins import registry
 from . import _config, _source
 from ._config import Config
 from ._console import BadSetting, logger
 from ._options import REQUIRED, Option, Text, describe, options_of, plain, typed
 
 if TYPE_CHECKING:
-    from .._checkpoints import Checkpoints
+    from .._api.recipe import Recipe
     from .._engine import Engine
-    from .._recipe import Recipe
+    from .._persistence.checkpoints import Checkpoints
 
 Command = Callable[..., Any]
 
@@ -74,10 +74,10 @@ class Build:
     """Hands each setting to its owner, and notes what every option came to."""
 
     def __init__(self, job: Job) -> None:
-        from .._checkpoints import Checkpoints
-        from .._plugins import by_name
-        from .._random import seed_all
-        from .._recipe import Recipe
+        from .._api.recipe import Recipe
+        from .._base.rng import seed_all
+        from .._persistence.checkpoints import Checkpoints
+        from .._plugins.manager import by_name
 
         config = job._config
         self._left = dict(config.set)
@@ -97,9 +97,9 @@ class Build:
         listed = by_name(fields.pop("plugins", recipe.plugins))
         for name in added.keys() & {name for name in listed if not isinstance(listed[name], str)}:
             logger.warning("--plugin %s replaces the recipe's own %s and its options", name, name)
-        if "progress" in _registry.installed():
+        if "progress" in registry.installed():
             listed.setdefault("progress", "progress")
-        self.known_plugins = {*listed, *_registry.installed()}
+        self.known_plugins = {*listed, *registry.installed()}
         for name in sorted(listed.keys() - added.keys() - set(config.no_plugins)):
             added[name] = self._plugin(name, listed[name])
         self.config.defaults["all_plugins"] = sorted(added)
@@ -132,7 +132,7 @@ class Build:
         self, own: dict[str, Option], fields: dict[str, Option]
     ) -> tuple[dict[str, Any], dict[str, Any]]:
         """The arguments of the recipe's function, and the fields to replace in what it returns."""
-        plugins = _registry.installed()
+        plugins = registry.installed()
         for name, option in own.items():
             if name not in plugins and (table := self._take(name)):  # as in max_frames.audio=100
                 whole = typed(name, self._left[name], option) if name in self._left else option.default
@@ -161,7 +161,7 @@ class Build:
 
     def _plugin(self, name: str, listed: Any) -> Any:
         if isinstance(listed, str):
-            plugin = self._make(_registry.load(name), name, f"plugin {name}")
+            plugin = self._make(registry.load(name), name, f"plugin {name}")
             if getattr(plugin, "name", name) != name:
                 raise EngineError(
                     f"the entry point {name!r} gives a plugin named {plugin.name!r}; they must agree"
@@ -248,7 +248,7 @@ def start(
     config.seed = config.seed if seed is None else seed
 
     for name in config.plugins:
-        if name not in (installed := _registry.installed()):
+        if name not in (installed := registry.installed()):
             raise BadSetting(f"unknown plugin {name!r}{suggest(name, installed)}")
     _source.require(config.recipe)
     os.environ.update(config.env)

@@ -7,8 +7,8 @@ import json
 
 import click
 
-from .. import _registry
-from .._errors import suggest
+from .._base.errors import suggest
+from .._plugins import registry
 from ._console import BadSetting
 from ._options import REQUIRED, describe, options_of, plain
 
@@ -20,7 +20,7 @@ def plugins(name: str | None) -> None:
     origins = {
         plugin: " and ".join(f"{p.value} from {p.dist.name} {p.dist.version}" for p in points if p.dist)
         + (" (a conflict: uninstall one)" if points[1:] else "")
-        for plugin, points in _registry.installed().items()
+        for plugin, points in registry.installed().items()
     }
     if name is None:
         width = max(map(len, origins), default=0)
@@ -28,7 +28,7 @@ def plugins(name: str | None) -> None:
         return
     if name not in origins:
         raise BadSetting(f"unknown plugin {name!r}{suggest(name, origins)}")
-    kind = _registry.load(name)
+    kind = registry.load(name)
     page = click.HelpFormatter()
     page.write(f"{name}: {origins[name]}\n\n")
     page.write_text(inspect.getdoc(kind) or "")

@@ -10,8 +10,8 @@ from typing import Any
 
 import click
 
-from .. import _registry
-from .._errors import EngineError, suggest
+from .._base.errors import EngineError, suggest
+from .._plugins import registry
 from . import _console
 
 _GROUP = "hookloop.commands"
@@ -30,13 +30,13 @@ class _Commands(click.Group):
     """Imports only the command that is asked for."""
 
     def list_commands(self, ctx: click.Context) -> list[str]:
-        return list(_BUILT_IN | _registry.installed(_GROUP))
+        return list(_BUILT_IN | registry.installed(_GROUP))
 
     def get_command(self, ctx: click.Context, name: str) -> click.Command | None:
         if name in _BUILT_IN:
             command = pkgutil.resolve_name(_BUILT_IN[name])
-        elif name in _registry.installed(_GROUP):
-            command = _registry.load(name, _GROUP)
+        elif name in registry.installed(_GROUP):
+            command = registry.load(name, _GROUP)
         elif ctx.resilient_parsing or name.startswith("-"):
             return None
         else:

@@ -16,7 +16,7 @@ from collections import abc
 from pathlib import Path, PurePath
 from typing import Any, Literal
 
-from .._errors import suggest
+from .._base.errors import suggest
 from ._console import BadSetting
 
 REQUIRED = inspect.Parameter.empty

@@ -7,8 +7,8 @@ import errno
 from collections.abc import Iterator
 from pathlib import Path
 
-from .._errors import EngineError
-from .._files import replacing
+from .._base.atomic import replacing
+from .._base.errors import EngineError
 
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 

@@ -20,7 +20,7 @@ from typing import TYPE_CHECKING, Any
 from ._console import logger
 
 if TYPE_CHECKING:
-    from .._run import Run
+    from .._api.run import Run
 
 SIGNALS = [getattr(signal, name) for name in ("SIGTERM", "SIGINT", "SIGUSR1") if hasattr(signal, name)]
 

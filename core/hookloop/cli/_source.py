@@ -11,7 +11,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from .._errors import EngineError, suggest
+from .._base.errors import EngineError, suggest
 from ._config import split
 from ._console import BadSetting
 

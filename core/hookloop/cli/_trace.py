@@ -12,7 +12,7 @@ from unittest import mock
 
 import pluggy
 
-from .._plugins import HOOKS, Plugins
+from .._plugins.manager import HOOKS, Plugins
 from ._console import logger
 
 if TYPE_CHECKING:

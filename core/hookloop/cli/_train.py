@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from .._errors import suggest
+from .._base.errors import suggest
 from . import _config
 from ._config import Config
 from ._console import BadSetting, hear_all_ranks, logger, world_size
@@ -90,9 +90,10 @@ def run(
 
 def join_ranks(job: Job) -> Any:
     """Before the recipe is built, which may ask for its rank."""
-    from .. import _device, _ranks
+    from .._base.device import choose_device
+    from .._distributed import process_group
 
-    return _ranks.join(_device.choose(job.device))
+    return process_group.join(choose_device(job.device))
 
 
 def _train(job: Job, run_dir: Path, stop: Stop) -> Engine:
@@ -155,20 +156,20 @@ def _saved(path: Path) -> Config | None:
 
 def _check_dropped(build: Build) -> None:
     """Refuse a misspelt --no-plugin. It may name a plugin that only the run's past knows."""
-    from .. import _checkpoints
+    from .._persistence import checkpoints
 
     dropped, known, run_dir = set(build.config.no_plugins), build.known_plugins, build.config.run_dir
     if run_dir and (saved := _saved(run_dir / _config.NAME)):
         known = known | {*saved.defaults.get("all_plugins", ()), *saved.no_plugins}
     if run_dir and dropped - known and _config.holds_run(run_dir):
-        known = known | set(_checkpoints.find(run_dir, "last")["plugins"])
+        known = known | set(checkpoints.find(run_dir, "last")["plugins"])
     for name in dropped - known:
         raise BadSetting(f"unknown plugin {name!r} in --no-plugin{suggest(name, known)}")
 
 
 def _record(config: Config, path: Path, *, write: bool) -> None:
     """Report what differs from the run's earlier settings, and keep the new ones."""
-    from .._settings import _FIELDS
+    from .._persistence.settings import _FIELDS
 
     if saved := _saved(path):
         old, new = _flat(saved), _flat(config)

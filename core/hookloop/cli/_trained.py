@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from .._errors import EngineError, suggest
+from .._base.errors import EngineError, suggest
 from . import _config
 from ._console import BadSetting, hear_all_ranks, logger
 from ._job import Build, Command, settings_of, start, with_flags
@@ -113,9 +113,9 @@ def export(run_dir: Path, out: Path, checkpoint: str) -> None:
         raise EngineError(f"writing .safetensors needs safetensors; install it with: {command}")
     import torch
 
-    from .. import _checkpoints
+    from .._persistence import checkpoints
 
-    weights = _checkpoints.find(run_dir, checkpoint)["model"]
+    weights = checkpoints.find(run_dir, checkpoint)["model"]
     with unwinding(), writing(out) as temporary:
         if safe:
             _save_safetensors(weights, temporary)
@@ -150,10 +150,10 @@ def _restore(run_dir: Path, checkpoint: str, recipe: str | None, **flags: Any) -
             f"{run_dir} has no {_config.NAME}: give a run directory, or name its recipe with --recipe"
         )
     job = start(settings_of(recipe or str(run_dir)), **flags)
-    from .. import _checkpoints
+    from .._persistence import checkpoints
 
     ranks = join_ranks(job)
-    saved = ranks.on_first(lambda: _checkpoints.find(run_dir, checkpoint))
+    saved = ranks.on_first(lambda: checkpoints.find(run_dir, checkpoint))
     engine = Build(job).engine()  # without the run directory, so this works beside a run that is training
     engine._load_for_inference(saved)
     hear_all_ranks()
@@ -161,7 +161,7 @@ def _restore(run_dir: Path, checkpoint: str, recipe: str | None, **flags: Any) -
 
 
 def _sets(engine: Engine, name: str | None) -> dict[str, Any]:
-    from .._recipe import eval_sets
+    from .._api.recipe import eval_sets
 
     recipe = engine.run.recipe
     sets = eval_sets(recipe)

@@ -11,7 +11,7 @@ import torch
 from torch import distributed
 from torch.utils.data import IterableDataset
 
-from .._errors import EngineError, require_int, suggest
+from .._base.errors import EngineError, require_int, suggest
 from ._items import Batch
 from ._plan import ORDERS, Accounts, Plan
 from ._reading import Reader, map_in_order

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from .._errors import EngineError, suggest
+from .._base.errors import EngineError, suggest
 
 Item = dict[str, Any]
 Batch = dict[str, Any]

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from .._errors import EngineError, require_int
+from .._base.errors import EngineError, require_int
 from ._items import Item, Layout
 
 log = logging.getLogger("hookloop.data")

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from .._errors import EngineError
+from .._base.errors import EngineError
 from ._items import Layout
 from ._plan import Ints
 from ._reading import Reader, map_in_order

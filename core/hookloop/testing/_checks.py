@@ -8,10 +8,10 @@ import numpy as np
 import torch
 from torch import nn
 
-from .._batch import map_leaves
-from .._plugins import HOOKS
-from .._random import seed_all
-from .._recipe import Mean
+from .._api.recipe import Mean
+from .._base.containers import map_leaves
+from .._base.rng import seed_all
+from .._plugins.manager import HOOKS
 from . import _globals
 from ._probes import Adder, DrawWatcher, GradModeWatcher, Saboteur, Scaler
 from ._trial import (

@@ -14,8 +14,8 @@ from typing import Any
 
 import click
 
-from .. import _registry
-from .._errors import suggest
+from .._base.errors import suggest
+from .._plugins import registry
 from ..cli._console import BadSetting
 from ..cli._options import REQUIRED, Text, options_of, typed
 from . import _scaffold
@@ -42,7 +42,7 @@ def check(
     A KEY is an option of PLUGIN, or NAME.OPTION for any of the plugins.
     """
     given: dict[str, dict[str, str]] = {name: {} for name in (plugin, *beside)}
-    installed = _registry.installed()
+    installed = registry.installed()
     for name in given:
         if name not in installed:
             raise BadSetting(f"unknown plugin {name!r}{suggest(name, installed)}")
@@ -75,7 +75,7 @@ def check(
 def _configured(name: str, settings: dict[str, str]) -> Callable[[], Any]:
     from ._trial import installed
 
-    kind = _registry.load(name)
+    kind = registry.load(name)
     options, values = options_of(kind), {}
     for key, text in settings.items():
         if (option := options.get(key, options.get("**"))) is None:

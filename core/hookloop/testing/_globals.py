@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch.utils import _python_dispatch
 
-from .. import _random
+from .._base import rng
 
 CPU = torch.device("cpu")
 Setting = tuple[Callable[[], Any], Callable[[Any], object]]
@@ -62,7 +62,7 @@ def settings() -> dict[str, Any]:
 
 
 def streams() -> dict[str, Any]:
-    return _random.capture(CPU)
+    return rng.capture(CPU)
 
 
 @contextmanager
@@ -70,7 +70,7 @@ def preserved() -> Iterator[None]:
     """Undo whatever a broken plugin leaves behind, so that it fails no later check or test."""
     before = settings()
     try:
-        with _random.undisturbed(CPU):
+        with rng.undisturbed(CPU):
             yield
     finally:
         for name, (get, put) in _SETTINGS.items():

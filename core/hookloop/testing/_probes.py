@@ -13,8 +13,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._hooks import Stage, hookimpl
-from .._run import Run, Step
+from .._api.hooks import Stage, hookimpl
+from .._api.run import Run, Step
 from . import _globals
 from ._trial import same
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from .._errors import EngineError, suggest
+from .._base.errors import EngineError, suggest
 from . import _checks, _globals, _ranks
 from ._trial import Refusal, Subject, explain, maker
 

@@ -8,8 +8,8 @@ from importlib import resources
 from pathlib import Path
 from string import Template
 
-from .. import _registry
-from .._errors import EngineError
+from .._base.errors import EngineError
+from .._plugins import registry
 
 _FILES = {
     "pyproject.toml.in": "pyproject.toml",
@@ -64,7 +64,7 @@ def _canonical(name: str) -> str:
 def _require_free(name: str, package: str) -> None:
     if _canonical(name) == "checkpoints":
         raise EngineError("`--set checkpoints.KEY=` belongs to the checkpoints; choose another name")
-    for other, points in _registry.installed().items():
+    for other, points in registry.installed().items():
         if _canonical(other) == _canonical(name):
             raise EngineError(
                 f"a plugin {other!r} is already installed ({points[0].value}); choose another name"

@@ -15,12 +15,13 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from .. import _random, _registry
+from .._api.hooks import hookimpl
+from .._api.recipe import Mean, Recipe
+from .._api.run import Event
+from .._base import rng
+from .._base.errors import EngineError
 from .._engine import Engine
-from .._errors import EngineError
-from .._hooks import hookimpl
-from .._recipe import Mean, Recipe
-from .._run import Event
+from .._plugins import registry
 
 EPOCHS, BATCHES, ROWS = 3, 4, 6
 WEIGHTS, EVALUATION, FORWARD = "the weights", "the evaluation loss", "the outputs of forward"
@@ -83,7 +84,7 @@ def maker(plugin: object) -> Callable[[], Any]:
 
 
 def installed(name: str, /, **options: Any) -> Any:
-    plugin = _registry.load(name)(**options)
+    plugin = registry.load(name)(**options)
     if getattr(plugin, "name", name) != name:
         raise Fault(f"the entry point {name!r} gives a plugin named {plugin.name!r}; they must agree")
     return plugin
@@ -139,7 +140,7 @@ class Trial:
             "the training loss": [window.get("loss") for window in windows],
             "the learning rate": [window.get("lr") for window in windows],
             "the epochs' dev/loss": [epoch.get("dev/loss") for epoch in history],
-            "the global random generators": _random.capture(run.device),
+            "the global random generators": rng.capture(run.device),
             STATE: copy.deepcopy(getattr(self.plugin, "state_dict", dict)()),
         }
         for key in sorted({key for window in windows for key in window} - {"loss", "lr"}):
@@ -175,7 +176,7 @@ class Subject:
         **fields: Any,
     ) -> Trial:
         """Build an engine, as a command does: seed, make the recipe, make the plugins."""
-        _random.seed_all(global_seed)
+        rng.seed_all(global_seed)
         model = nn.Sequential(
             nn.Linear(5, 16), nn.LayerNorm(16), nn.GELU(), nn.Dropout(0.2), nn.Linear(16, 3)
         )

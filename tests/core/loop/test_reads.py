@@ -88,7 +88,7 @@ def test_reads_per_update(plugins, on_nonfinite, expected, accumulate):
 
 @pytest.mark.parametrize(("on_nonfinite", "expected"), [("skip", 1), ("ignore", 0)])
 def test_lines_of_metrics_share_a_read(tmp_path, monkeypatch, on_nonfinite, expected):
-    monkeypatch.setattr("hookloop._journal._SECONDS", 1000)
+    monkeypatch.setattr("hookloop._persistence.metrics_file._SECONDS", 1000)
     assert reads_per_update(usual, 2, on_nonfinite, tmp_path) == expected
 
 

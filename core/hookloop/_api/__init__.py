@@ -1,0 +1,1 @@
+"""What recipes and plugins see: Recipe, Mean, Run, Step, Event and the hook specifications."""

@@ -1,0 +1,80 @@
+"""The seven hooks. An implementation names only the arguments that it needs."""
+
+from __future__ import annotations
+
+import enum
+from typing import TYPE_CHECKING
+
+import pluggy
+
+if TYPE_CHECKING:
+    from collections.abc import Callable, Iterable
+    from contextlib import AbstractContextManager
+
+    from torch import Tensor, nn
+    from torch.optim import Optimizer
+
+    from .run import Event, Run, Step
+
+    Transform = Callable[[Step, list[nn.Parameter]], None]
+
+hookspec = pluggy.HookspecMarker("hookloop")
+hookimpl = pluggy.HookimplMarker("hookloop")
+
+
+class Stage(enum.IntEnum):
+    """When a gradient transform runs. The check for non-finite values follows `INSPECT`."""
+
+    UNSCALE = 10
+    INSPECT = 20
+    NOISE = 30
+    CLIP_VALUE = 40
+    CLIP_NORM = 50
+
+
+@hookspec
+def setup(run: Run) -> None:
+    """Once, when the engine is built. The model is on its device and the optimizers exist."""
+
+
+@hookspec
+def pre_step(run: Run, step: Step) -> None:
+    """Before every batch, in every mode. The batch is on the device; `step.batch` may be replaced."""
+
+
+@hookspec
+def run_ctx(run: Run, step: Step) -> AbstractContextManager[object] | None:
+    """For every batch: a context manager to enter around the recipe's function, or None."""
+
+
+@hookspec
+def backward(run: Run, step: Step, loss: Tensor) -> None:
+    """Backpropagate one training batch's share of the loss.
+
+    One plugin may own this hook, and any number may wrap it. Without an owner it is
+    `loss.backward()`.
+    """
+
+
+@hookspec
+def grad_transforms(run: Run) -> Iterable[tuple[Stage, Transform]] | None:
+    """Once, after every plugin's `setup`: pairs of a stage and a `function(step, parameters)`.
+
+    Each function runs once per window, on the optimizers' parameters that have a gradient,
+    and changes those gradients in place. Stages after `INSPECT` do not run for a skipped update.
+    """
+
+
+@hookspec
+def optimizer_step(run: Run, step: Step, optimizer: Optimizer, closure: Callable[[], float]) -> None:
+    """Apply an update with one optimizer.
+
+    One plugin may own this hook, and any number may wrap it. Without an owner it is
+    `optimizer.step()`, with the closure for an optimizer that requires one. The closure's first
+    call returns the loss whose gradients are already there; each later call runs the window again.
+    """
+
+
+@hookspec
+def report(run: Run, event: Event) -> None:
+    """After a window, a batch outside training, an evaluation, an epoch, and at the end. Read-only."""

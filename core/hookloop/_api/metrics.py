@@ -1,0 +1,168 @@
+"""Numbers that may still be on the device, and what a step function's result means."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from itertools import chain
+from numbers import Real
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._base.containers import describe
+from .._base.errors import EngineError
+from .recipe import Mean
+
+Number = float | Tensor
+
+
+def read(values: list[Any]) -> list[Any]:
+    """The values with each scalar tensor as a Python number, in one read from the device."""
+    places, tensors, kinds = [], [], set()
+    for place, value in enumerate(values):
+        if type(value) is not float and isinstance(value, Tensor):
+            places.append(place)
+            tensors.append(value)
+            kinds.add((value.dtype, value.is_cpu))
+    if not tensors:
+        return values
+    if len(kinds) > 1:  # left to itself, `stack` would round a count to the dtype of a bfloat16 loss
+        device = next((tensor.device for tensor in tensors if not tensor.is_cpu), tensors[0].device)
+        tensors = [tensor.to(device, _widest(device)) for tensor in tensors]
+    numbers = values.copy()
+    for place, number in zip(places, torch.stack(tensors).tolist(), strict=True):
+        numbers[place] = number
+    return numbers
+
+
+def _widest(device: torch.device) -> torch.dtype:
+    return torch.float32 if device.type == "mps" else torch.float64
+
+
+def add(first: Number, second: Number) -> Number:
+    """A sum that neither reads the device nor stalls in low precision."""
+    if isinstance(first, Tensor):
+        first = first.to(_widest(first.device))
+    if isinstance(second, Tensor):
+        second = second.to(_widest(second.device))
+    return first + second
+
+
+class Sums(dict[str, tuple[Number, Number]]):
+    """A total and a count for each metric."""
+
+    def include(self, other: Mapping[str, tuple[Number, Number]]) -> None:
+        for key, (total, count) in other.items():
+            known = self.get(key)
+            self[key] = (total, count) if known is None else (add(known[0], total), add(known[1], count))
+
+    def fetch(self, extra: list[Any]) -> list[Any]:
+        """Bring these sums to the host, and `extra` with them in the same read."""
+        numbers = iter(read([*chain(*self.values()), *extra]))
+        for key in self:
+            self[key] = (next(numbers), next(numbers))
+        return list(numbers)
+
+    def plain(self) -> dict[str, tuple[Any, Any]]:
+        self.fetch([])
+        return dict(self)
+
+    def means(self, prefix: str = "") -> dict[str, float]:
+        return {prefix + key: total / count for key, (total, count) in self.plain().items() if count}
+
+
+class Metrics(Mapping[str, float]):
+    """An event's numbers, which are read on first use."""
+
+    __slots__ = ("_logs", "_sums", "_values")
+
+    def __init__(self, sums: Sums, logs: dict[str, Number]) -> None:
+        self._sums, self._logs = sums, logs
+        self._values: dict[str, float] | None = None
+
+    @staticmethod
+    def fetch(several: list[Metrics]) -> list[dict[str, float]]:
+        """Their values, in one read for all of them."""
+        unread = [each for each in several if each._values is None]
+        pairs = [number for each in unread for pair in each._sums.values() for number in pair]
+        numbers = read(pairs + [number for each in unread for number in each._logs.values()])
+        sums, logs = iter(numbers), map(float, numbers[len(pairs) :])
+        for each in unread:
+            means = zip(each._sums, sums, sums, strict=False)
+            each._values = {key: total / count for key, total, count in means if count}
+            each._values.update(zip(each._logs, logs, strict=False))
+        return [each._values or {} for each in several]
+
+    def as_dict(self) -> dict[str, float]:
+        return self._values or self.fetch([self])[0]
+
+    def __getitem__(self, key: str) -> float:
+        logged = self._logs.get(key)
+        return logged if type(logged) is float else self.as_dict()[key]
+
+    def __contains__(self, key: object) -> bool:
+        return key in self._logs or (key in self._sums and key in self.as_dict())
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.as_dict())
+
+    def __len__(self) -> int:
+        return len(self.as_dict())
+
+    def __repr__(self) -> str:
+        return repr(self.as_dict())
+
+
+def scalar(value: Any, what: str) -> Number:
+    if isinstance(value, Tensor) and value.numel() == 1:
+        return value.reshape(()) if value.ndim else value
+    if type(value) in (int, float):
+        return value  # type: ignore[no-any-return]
+    if isinstance(value, Real):  # numpy's, which neither JSON nor a checkpoint takes
+        return float(value)
+    raise EngineError(f"{what} must be a scalar, not {describe(value)}; reduce it with sum() or mean()")
+
+
+def detached(value: Number) -> Number:
+    return value.detach() if isinstance(value, Tensor) and value.requires_grad else value
+
+
+def interpret(result: Any, weight: float = 1) -> tuple[Number, Sums]:
+    """The loss's total, still in the graph, and each metric's total and count.
+
+    A bare scalar counts as `weight` batches.
+    """
+    if isinstance(result, tuple | list):
+        raise EngineError(
+            f"the step function's loss must be a scalar, not {describe(result)}; return Mean(total, count) "
+            'for a sum and its count, or {"loss": ..., "other": ...} for several values'
+        )
+    if isinstance(result, Tensor | Mean) or not isinstance(result, Mapping):
+        result = {"loss": result}
+    elif "loss" not in result:
+        raise EngineError(f"the step function's result has no 'loss'; its keys are {list(result)}")
+    sums = Sums()
+    loss: Number = 0.0
+    for key, value in result.items():
+        if isinstance(value, Mean):
+            total = scalar(value.total, f"the total of the step function's {key}")
+            count = detached(scalar(value.count, f"the count of the step function's {key}"))
+            if not isinstance(count, Tensor) and not count >= 0:
+                raise EngineError(f"the count of the step function's {key} must be 0 or more, not {count}")
+        elif key == "loss" or isinstance(value, Real) or (isinstance(value, Tensor) and not value.ndim):
+            total, count = scalar(value, f"the step function's {key}"), weight
+            total = total if weight == 1 else total * weight
+        else:
+            continue  # logits and the like
+        if key == "loss":
+            loss = total
+        sums[str(key)] = (_counted(detached(total), count), count)
+    return loss, sums
+
+
+def _counted(total: Number, count: Number) -> Number:
+    """A total over nothing is 0, even when it was made as an empty mean (NaN) times its count."""
+    if isinstance(count, Tensor):
+        return torch.where(count != 0, total, 0)
+    return total if count else 0.0

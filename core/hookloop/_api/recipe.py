@@ -1,0 +1,84 @@
+"""What to train."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from .._base.errors import EngineError, require_int, suggest
+
+Optimizers = Optimizer | Sequence[Optimizer]
+
+
+@dataclass(slots=True)
+class Mean:
+    """A sum and the number of things summed, so that batches weigh by what they hold."""
+
+    total: Tensor | float
+    count: Tensor | float
+
+
+@dataclass(kw_only=True, eq=False)
+class Recipe:
+    """A model, its data and one step. See docs/recipe.md for the fields."""
+
+    model: nn.Module
+    step: Callable[[Any, Any], Any]
+    optimizer: Optimizers | Callable[[Any], Optimizers] | None = None
+    train_data: Iterable[Any] | None = None
+    eval_data: Iterable[Any] | Mapping[str, Iterable[Any]] | None = None
+    epochs: int | None = None
+    max_updates: int | None = None
+    accumulate: int = 1
+    eval_every: int | None = None
+    schedule: Callable[..., float] | None = None
+    lr_scheduler: Callable[[Optimizer], Any] | None = None
+    forward: Callable[[Any, Any], Any] | None = None
+    plugins: Sequence[Any] = ()
+    on_nonfinite: Literal["skip", "stop", "ignore"] = "skip"
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.model, nn.Module):
+            raise EngineError(f"model must be a torch.nn.Module, not {type(self.model).__name__}")
+        for name in ("step", "schedule", "lr_scheduler", "forward"):
+            value = getattr(self, name)
+            if not callable(value) and (value is not None or name == "step"):
+                raise EngineError(f"{name} must be a function, not {type(value).__name__}")
+        _require_arguments("step", self.step, "model", "batch")
+        _require_arguments("forward", self.forward, "model", "batch")
+        _require_arguments("optimizer", self.optimizer, "model")
+        _require_arguments("lr_scheduler", self.lr_scheduler, "optimizer")
+        for name in ("epochs", "max_updates", "eval_every", "accumulate"):
+            require_int(name, getattr(self, name), 1, optional=name != "accumulate")
+        if self.on_nonfinite not in (policies := ("skip", "stop", "ignore")):
+            raise EngineError(
+                f"unknown on_nonfinite {self.on_nonfinite!r}{suggest(str(self.on_nonfinite), policies)}"
+            )
+        if self.schedule is not None and self.lr_scheduler is not None:
+            raise EngineError("schedule and lr_scheduler would both set the learning rate; give one of them")
+        if self.eval_every and self.eval_data is None:
+            raise EngineError("eval_every needs eval_data")
+        if "train" in eval_sets(self):
+            raise EngineError("eval_data named 'train' would hide the training metrics; give it another name")
+
+
+def _require_arguments(name: str, function: Any, *arguments: str) -> None:
+    try:
+        signature = inspect.signature(function, follow_wrapped=False)
+    except (TypeError, ValueError):  # it is not a function, or a built-in one that does not tell
+        return
+    try:
+        signature.bind(*arguments)
+    except TypeError as error:
+        raise EngineError(f"{name} will be called as {name}({', '.join(arguments)}): {error}") from None
+
+
+def eval_sets(recipe: Recipe) -> dict[str, Iterable[Any]]:
+    if recipe.eval_data is None:
+        return {}
+    return dict(recipe.eval_data) if isinstance(recipe.eval_data, Mapping) else {"dev": recipe.eval_data}

@@ -1,0 +1,108 @@
+"""What hooks are given: the run, a step and an event."""
+
+from __future__ import annotations
+
+import hashlib
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, Literal
+
+import torch
+
+if TYPE_CHECKING:
+    from collections.abc import Callable, Mapping
+    from pathlib import Path
+
+    from .._loop.window import Window
+    from .metrics import Number
+    from .recipe import Recipe
+
+Mode = Literal["train", "eval", "forward"]
+
+
+@dataclass(eq=False, repr=False)
+class Run:
+    """The state of training. Plugins read all of it, and may set `epoch_continuous`."""
+
+    recipe: Recipe
+    """The engine's own copy. A plugin's `setup` may wrap its `step` and `forward`."""
+    model: torch.nn.Module
+    optimizers: list[torch.optim.Optimizer]
+    device: torch.device
+    rank: int
+    world_size: int
+    seed: int
+    run_dir: Path | None
+    epochs: int | None
+    """The last epoch, or None when only `max_updates` ends the run."""
+    data: Any = None
+    """What is being iterated."""
+    data_lengths: list[int | None] = field(default_factory=list)
+    """`len(data)` on each rank; None where it has none."""
+    epoch: int = 1
+    global_train_step: int = 0
+    """Training batches done, on all ranks together."""
+    updates: int = 0
+    skipped: int = 0
+    epoch_continuous: float | None = None
+    """Epochs done, with a fraction. A plugin that provides it sets it to 0.0 in `setup`."""
+    _stopping: bool = False
+    _declined: list[object] = field(default_factory=list)
+
+    def request_stop(self) -> None:
+        """End training when the window ends. Safe from another thread and from a signal handler."""
+        self._stopping = True
+
+    def decline(self, method: Callable[..., object]) -> None:
+        """In `setup`, switch off one of the plugin's own hooks: `run.decline(self.backward)`."""
+        self._declined.append(method)
+
+    def generator(self, name: str) -> torch.Generator:
+        """A private random stream on the device: the same on all ranks, and fresh for each update."""
+        return torch.Generator(self.device).manual_seed(derive_seed(self.seed, name, self.updates))
+
+
+def derive_seed(*parts: object) -> int:
+    return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=7).digest(), "little")
+
+
+@dataclass(eq=False, repr=False, slots=True)
+class Step:
+    """One batch."""
+
+    mode: Mode
+    index: int
+    """Its place in this rank's pass over the data, from 0, batches before a resume included."""
+    batch: Any
+    """None only for a rank that has run out of data and still takes part in the update."""
+    _window: Window
+
+    def log(self, key: str, value: Number, *, combine: Callable[[list[float]], float] | None = None) -> None:
+        """Add a number or a scalar tensor to this window's event. The last value wins.
+
+        In training, `combine` (say, `max`) merges the values that ranks log before the update
+        is decided; it is pickled, so a lambda will not do. Without it each rank reports its own.
+        """
+        self._window.log(key, value, combine)
+
+    def skip(self, reason: str, *, when: bool | torch.Tensor = True) -> None:
+        """Veto this window's update. A tensor `when` costs no extra read from the device."""
+        self._window.vetoes.append((reason, when))
+
+    def grad_norm(self) -> Number:
+        """In a gradient transform, the L2 norm of all gradients as the transform found them.
+
+        It is a float where the loop has already read it, and else a tensor on the device.
+        """
+        return self._window.grad_norm()
+
+
+@dataclass(eq=False, slots=True)
+class Event:
+    """Something that has happened."""
+
+    kind: Literal["step", "epoch", "eval", "end"]
+    mode: Mode
+    metrics: Mapping[str, float]
+    """Reads the device only when a value is asked for."""
+    skipped: str | None = None
+    """Why the window's update was vetoed."""

@@ -1,0 +1,1 @@
+"""Containers of tensors, devices, RNG state: what knows nothing of training."""

@@ -1,0 +1,86 @@
+"""Capturing and restoring random streams, in forms that a checkpoint can hold."""
+
+from __future__ import annotations
+
+import random
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+
+from .weights_only import as_plain
+
+_GENERATORS = (torch.Generator, random.Random, np.random.Generator, np.random.RandomState)
+
+
+def seed_all(seed: int) -> None:
+    random.seed(seed)
+    np.random.seed(seed % 2**32)
+    torch.manual_seed(seed)
+
+
+def capture(device: torch.device) -> dict[str, Any]:
+    """The global streams of Python, numpy, torch and the device."""
+    state = {"python": _get(random), "numpy": _get(np.random), "cpu": torch.get_rng_state()}
+    if device.type != "cpu" and hasattr(module := getattr(torch, device.type, None), "get_rng_state"):
+        state[device.type] = module.get_rng_state(device)  # type: ignore[union-attr]
+    return state
+
+
+def restore(state: dict[str, Any], device: torch.device) -> None:
+    _set(random, state["python"])
+    _set(np.random, state["numpy"])
+    torch.set_rng_state(state["cpu"])
+    if device.type != "cpu" and device.type in state:
+        torch.get_device_module(device).set_rng_state(state[device.type], device)
+
+
+@contextmanager
+def undisturbed(device: torch.device, data: Any = None) -> Iterator[None]:
+    """Put back the global streams, and the data's own, afterwards."""
+    streams, own = capture(device), capture_own(data)
+    try:
+        yield
+    finally:
+        restore(streams, device)
+        restore_own(own, data)
+
+
+def capture_own(data: Any) -> dict[str, Any]:
+    """The generators that a loader, its samplers and its dataset keep as attributes."""
+    return {path: _get(generator) for path, generator in _own(data)}
+
+
+def restore_own(state: dict[str, Any], data: Any) -> None:
+    for path, generator in _own(data):
+        if path in state:
+            _set(generator, state[path])
+
+
+def _own(holder: Any, path: str = "", depth: int = 3) -> Iterator[tuple[str, Any]]:
+    for name, value in getattr(holder, "__dict__", {}).items():
+        if isinstance(value, _GENERATORS) and not isinstance(value, random.SystemRandom):
+            yield f"{path}{name}", value
+        elif depth and name in ("sampler", "batch_sampler", "dataset", "collate_fn", "loader"):
+            yield from _own(value, f"{path}{name}.", depth - 1)
+
+
+def _get(generator: Any) -> Any:
+    if isinstance(generator, torch.Generator):
+        return generator.get_state()
+    if hasattr(generator, "getstate"):
+        return generator.getstate()
+    if isinstance(generator, np.random.Generator):
+        return as_plain(generator.bit_generator.state)
+    return as_plain(generator.get_state(legacy=False))
+
+
+def _set(generator: Any, state: Any) -> None:
+    if hasattr(generator, "setstate"):
+        generator.setstate(state)
+    elif isinstance(generator, np.random.Generator):
+        generator.bit_generator.state = state
+    else:
+        generator.set_state(state)

@@ -1,0 +1,38 @@
+"""Values that load with `weights_only=True`."""
+
+import io
+import re
+from typing import Any
+
+import numpy as np
+import torch
+
+from .containers import map_leaves, map_tensors
+
+
+def as_plain(value: Any) -> Any:
+    """With Python's numbers and lists in place of numpy's."""
+    return map_leaves(
+        lambda leaf: leaf.tolist() if isinstance(leaf, np.ndarray | np.generic) else leaf, value
+    )
+
+
+def why_unsafe(value: Any) -> str | None:
+    """None if it would. Torch's own loader decides, on a copy without the tensors' data."""
+    buffer = io.BytesIO()
+    try:
+        torch.save(map_tensors(lambda t: None if type(t) is torch.Tensor else t, value), buffer)
+        buffer.seek(0)
+        torch.load(buffer, weights_only=True)
+    except Exception as error:
+        return reason(error)
+    return None
+
+
+def reason(error: Exception) -> str:
+    """The gist of a loading error, without torch's advice to turn the protection off."""
+    if found := re.search(r"GLOBAL (\S+)", str(error)):
+        return f"it holds an object made by {found[1]}"
+    if "weights_only" in str(error):
+        return "it holds something other than tensors and plain Python values"
+    return str(error).strip().partition("\n")[0].partition(". ")[0] or type(error).__name__

@@ -1,0 +1,1 @@
+"""Several ranks: the process group, and replicas through DDP."""

@@ -1,0 +1,78 @@
+"""Cutting batch-first things along their first axis: into halves, or into sequences."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .._base.containers import describe, leaves, named_parts, rebuild
+from .._base.errors import EngineError
+
+
+def halves(batch: Any) -> list[tuple[Any, float]]:
+    """Two batches, each with its share of the sequences; none when a cut could change the result."""
+    sizes = {len(leaf) for leaf in leaves(batch) if isinstance(leaf, Tensor | np.ndarray) and leaf.ndim}
+    if len(sizes) != 1 or (size := sizes.pop()) < 2:
+        return []
+    middle = size // 2
+    return [
+        (_cut(batch, size, slice(middle), top=True), middle / size),
+        (_cut(batch, size, slice(middle, None), top=True), (size - middle) / size),
+    ]
+
+
+def _cut(node: Any, size: int, part: slice, top: bool = False) -> Any:
+    if isinstance(node, Tensor | np.ndarray):
+        return node[part] if node.ndim else node
+    if (parts := named_parts(node)) is not None:
+        return rebuild(node, {key: _cut(value, size, part) for key, value in parts.items()})
+    if not isinstance(node, list | tuple):
+        return node
+    if len(node) == size and not top and not any(isinstance(leaf, Tensor) for leaf in leaves(node)):
+        return type(node)(node[part])  # one tag or text for each sequence
+    return type(node)(_cut(item, size, part) for item in node)
+
+
+def rows(result: Any, batch: Any) -> list[dict[str, Any]]:
+    """A forward function's result as one dict per sequence, without padding."""
+    outputs = result if isinstance(result, Mapping) else {"output": _column("result", result, tensor=True)}
+    columns = {key: _column(repr(key), value) for key, value in outputs.items()}
+    for key in ("seq_tag", "seq_idx"):
+        value = columns.get(key, (named_parts(batch) or {}).get(key))
+        if value is not None:
+            value = value.tolist() if isinstance(value, Tensor | np.ndarray) else value
+            columns[key] = value if isinstance(value, list | tuple) else [value]
+    sizes = {key: len(column) for key, column in columns.items()}
+    if len(set(sizes.values())) != 1:
+        raise EngineError(f"forward must give one row per sequence, batch first; the rows number {sizes}")
+    for key in [key for key in columns if f"{key}_len" in columns]:
+        columns[key] = _unpadded(key, columns[key], columns.pop(f"{key}_len"))
+    # A copy, so that a row which is kept does not keep its whole batch.
+    owned = [
+        [np.array(v) if isinstance(v, np.ndarray | np.generic) else v for v in c] for c in columns.values()
+    ]
+    return [dict(zip(columns, values, strict=True)) for values in zip(*owned, strict=True)]
+
+
+def _column(name: str, value: Any, tensor: bool = False) -> Any:
+    if isinstance(value, Tensor) and value.ndim:
+        value = value.detach().cpu()
+        return (value.float() if value.dtype == torch.bfloat16 else value).numpy(force=True)
+    if isinstance(value, np.ndarray) and value.ndim:
+        return value
+    if isinstance(value, list) and not tensor:
+        return [_column(name, item[None])[0] if isinstance(item, Tensor) else item for item in value]
+    raise EngineError(f"forward's {name} must be a batch-first tensor, not {describe(value)}")
+
+
+def _unpadded(key: str, column: Any, lengths: Any) -> list[Any]:
+    for row, size in zip(column, lengths, strict=True):
+        if np.ndim(size) or not np.ndim(row) or size != int(size) or not 0 <= size <= len(row):
+            raise EngineError(
+                f"forward's {key}_len is {size}, which does not fit a row of shape {np.shape(row)}"
+            )
+    return [row[: int(size)] for row, size in zip(column, lengths, strict=True)]

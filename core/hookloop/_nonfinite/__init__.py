@@ -1,0 +1,1 @@
+"""The check for non-finite values, the rollback and the report."""

@@ -1,0 +1,1 @@
+"""Optimizers, their gradients and their learning rates."""

@@ -1,0 +1,98 @@
+"""Making the recipe's optimizers, and refusing those that cannot work."""
+
+from __future__ import annotations
+
+import sys
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from .._api.hooks import Stage
+from .._api.recipe import Recipe
+from .._api.run import Run
+from .._base.errors import EngineError
+from .._plugins.manager import Transform, requires_closure
+from .gradients import parameters_of
+
+_WRAPPER = Optimizer.profile_hook_step(lambda: None).__code__
+_GLOBALS = vars(sys.modules[Optimizer.__module__])
+
+
+def build(recipe: Recipe, device: torch.device) -> list[Optimizer]:
+    if recipe.optimizer is None:
+        return _default(recipe.model, device)
+    made: Any = recipe.optimizer
+    if isinstance(made, type):
+        raise EngineError(f"optimizer is a class; give `lambda model: {made.__name__}(model.parameters())`")
+    if callable(made):
+        made = made(recipe.model)
+    optimizers: list[Any] = list(made) if isinstance(made, list | tuple) else [made]
+    if not optimizers or not all(isinstance(optimizer, Optimizer) for optimizer in optimizers):
+        raise EngineError(f"optimizer must be a torch optimizer or a list of them, not {made!r}")
+    _check_parameters(recipe.model, optimizers)
+    # Those outside the model have not moved with it.
+    nn.ParameterList(p for p in parameters_of(optimizers) if isinstance(p, nn.Parameter)).to(device)
+    for optimizer in optimizers:
+        if optimizer.state and device.type != "cpu":  # made before the model moved; loading moves it too
+            optimizer.load_state_dict(optimizer.state_dict())
+    return optimizers
+
+
+def _default(model: nn.Module, device: torch.device) -> list[Optimizer]:
+    parameters = list(model.parameters())
+    fused = device.type in ("cpu", "cuda", "mps") and all(p.is_floating_point() for p in parameters)
+    return [torch.optim.AdamW(parameters, fused=fused or None)] if parameters else []
+
+
+def _check_parameters(model: nn.Module, optimizers: list[Optimizer]) -> None:
+    names = {parameter: name for name, parameter in model.named_parameters()}
+    owners: dict[nn.Parameter, int] = {}
+    for number, optimizer in enumerate(optimizers, 1):
+        for parameter in parameters_of([optimizer]):
+            if owners.setdefault(parameter, number) != number:
+                raise EngineError(
+                    f"optimizers {owners[parameter]} and {number} overlap: both would update "
+                    f"{names.get(parameter, 'a parameter')!r}; give each parameter to one of them"
+                )
+    if names.keys().isdisjoint(owners) and names:
+        raise EngineError("the optimizer has none of the model's parameters; was it made for another model?")
+
+
+def check_closures(run: Run, transforms: list[Transform]) -> None:
+    """A closure makes new gradients in the middle of a step, where nothing else can get at them."""
+    for optimizer in filter(requires_closure, run.optimizers):
+        kind = type(optimizer).__name__
+        if run.world_size > 1:
+            raise EngineError(
+                f"{kind} runs each window again through a closure, which needs a single process"
+            )
+        for transform in transforms:
+            if transform.stage != Stage.INSPECT:
+                raise EngineError(
+                    f"{kind} recomputes its gradients through a closure, so it cannot work beside plugin "
+                    f"{transform.plugin!r}, which changes them at stage {transform.stage.name}"
+                )
+
+
+def step_quickly(optimizer: Optimizer) -> None:
+    """`optimizer.step()`, without torch's wrapper for hooks and the profiler while there are none.
+
+    That wrapper takes as long as a small model's whole update. Should torch rename what is
+    looked up here, the wrapper is simply called.
+    """
+    step: Any = type(optimizer).step
+    own = vars(optimizer)
+    if (
+        getattr(step, "__code__", None) is not _WRAPPER
+        or "step" in own
+        or own.get("_optimizer_step_pre_hooks", True)
+        or own.get("_optimizer_step_post_hooks", True)
+        or _GLOBALS.get("_global_optimizer_pre_hooks", True)
+        or _GLOBALS.get("_global_optimizer_post_hooks", True)
+        or getattr(torch.autograd.profiler, "_is_profiler_enabled", True)
+    ):
+        optimizer.step()
+    else:
+        step.__wrapped__(optimizer)

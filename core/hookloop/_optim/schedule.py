@@ -1,0 +1,143 @@
+"""The learning rate: a function of progress, or torch's schedulers."""
+
+from __future__ import annotations
+
+import inspect
+import math
+from collections.abc import Mapping
+from numbers import Real
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+from torch.optim.lr_scheduler import ReduceLROnPlateau
+
+from .._api.run import Run, Step
+from .._base.errors import EngineError, suggest
+
+_INPUTS = ("learning_rate", "epoch", "epoch_continuous", "global_train_step", "updates")
+
+
+class PiecewiseLinear:
+    """A `schedule` that needs no total number of steps.
+
+    `points` maps `epoch_continuous` to a factor of the optimizer's rate. Between them the
+    factor is interpolated, and beyond them it stays level.
+    """
+
+    def __init__(self, points: Mapping[float, float]) -> None:
+        if not points or not all(math.isfinite(x) and 0 <= y < math.inf for x, y in points.items()):
+            raise EngineError(f"PiecewiseLinear needs finite epochs with factors of 0 or more, not {points}")
+        self._epochs, self._factors = np.array(sorted(points.items()), dtype=float).T.copy()
+
+    def __call__(self, *, learning_rate: float, epoch_continuous: float | None) -> float:
+        if epoch_continuous is None:
+            raise EngineError(
+                "PiecewiseLinear needs epoch_continuous, and the length of the training data is unknown: "
+                "give the data a __len__, put seq_idx and num_seqs in its batches, or schedule by `updates`"
+            )
+        return learning_rate * float(np.interp(epoch_continuous, self._epochs, self._factors))
+
+
+class Schedule:
+    """Keeps the optimizers' rates in step with a run's counters."""
+
+    def __init__(self, run: Run) -> None:
+        self._run = run
+        self._function = run.recipe.schedule
+        self._named, self._inputs = _inputs(self._function)
+        self.has_progress = run.epoch_continuous is not None
+        self.schedulers = [
+            _scheduler(run, optimizer) for optimizer in run.optimizers if run.recipe.lr_scheduler
+        ]
+        self.stepped = 0
+        """The updates that the schedulers have seen."""
+        if self._function:
+            for optimizer in run.optimizers:
+                for group in optimizer.param_groups:
+                    group.setdefault("initial_lr", float(group["lr"]))
+
+    def require_progress(self) -> None:
+        self.has_progress |= self._run.epoch_continuous is not None
+        if not self.has_progress and "epoch_continuous" in self._named:
+            raise EngineError(
+                "the schedule names epoch_continuous, which no plugin provides; "
+                'add "progress" to the recipe\'s plugins (the package is hookloop-progress)'
+            )
+
+    def start_epoch(self) -> None:
+        done = float(self._run.epoch - 1)
+        if self.has_progress:
+            self._run.epoch_continuous = done
+        self._apply(done)
+
+    def advance(self) -> None:
+        """Catch up with the run. A second call changes nothing, so a resume can make it."""
+        if self._function:
+            self._apply(self._run.epoch_continuous)
+        elif self.stepped < self._run.updates:
+            self.stepped = self._run.updates
+            for scheduler in self.schedulers:
+                if not isinstance(scheduler, ReduceLROnPlateau):
+                    scheduler.optimizer._opt_called = True  # a plugin may have updated without `step`
+                    scheduler.step()
+
+    def before_update(self, step: Step) -> None:
+        """Log the first group's rate. Some optimizers find their own, and have None."""
+        if not self.has_progress and self._function:  # a plugin may only provide it from `pre_step` on
+            self.require_progress()
+        if (rate := self._run.optimizers[0].param_groups[0].get("lr")) is not None:
+            step.log("lr", rate)
+
+    def evaluated(self, scores: dict[str, float]) -> None:
+        losses = [value for key, value in scores.items() if key.endswith("/loss")]
+        for scheduler in self.schedulers:
+            if isinstance(scheduler, ReduceLROnPlateau) and losses:
+                scheduler.step(scores.get("dev/loss", losses[0]))
+
+    def _apply(self, epoch_continuous: float | None) -> None:
+        if not self._function:
+            return
+        run = self._run
+        for optimizer in run.optimizers:
+            for group in optimizer.param_groups:
+                initial = group.setdefault("initial_lr", group["lr"])
+                values = (initial, run.epoch, epoch_continuous, run.global_train_step, run.updates)
+                rate = self._function(**{name: values[place] for name, place in self._inputs})
+                if not isinstance(rate, float | Real | Tensor) or not 0 <= rate < math.inf:
+                    raise EngineError(f"the schedule must return a finite rate of 0 or more, not {rate!r}")
+                if isinstance(group["lr"], Tensor):  # a compiled or captured optimizer holds on to it
+                    group["lr"].fill_(rate)
+                else:
+                    group["lr"] = float(rate)
+
+
+def _inputs(function: Any) -> tuple[set[str], list[tuple[str, int]]]:
+    """The arguments that a schedule names, and those it gets with their places in `_INPUTS`."""
+    arguments = inspect.signature(function).parameters.values() if function else ()
+    for argument in arguments:
+        optional = argument.default is not argument.empty or argument.kind in (
+            argument.VAR_POSITIONAL,
+            argument.VAR_KEYWORD,
+        )
+        if not optional and (argument.name not in _INPUTS or argument.kind is argument.POSITIONAL_ONLY):
+            raise EngineError(
+                f"the schedule's argument {argument.name!r} is not a keyword that it can get"
+                + suggest(argument.name, _INPUTS)
+            )
+    named = {argument.name for argument in arguments}
+    takes_all = any(argument.kind is argument.VAR_KEYWORD for argument in arguments)
+    return named, [(name, place) for place, name in enumerate(_INPUTS) if takes_all or name in named]
+
+
+def _scheduler(run: Run, optimizer: Any) -> Any:
+    assert run.recipe.lr_scheduler
+    scheduler = run.recipe.lr_scheduler(optimizer)
+    if getattr(scheduler, "optimizer", None) is not optimizer or not hasattr(scheduler, "state_dict"):
+        raise EngineError(f"lr_scheduler must return a torch scheduler for its optimizer, not {scheduler!r}")
+    if isinstance(scheduler, ReduceLROnPlateau):
+        if run.recipe.eval_data is None:
+            raise EngineError("ReduceLROnPlateau follows the evaluation loss, so it needs eval_data")
+        if scheduler.mode != "min":
+            raise EngineError("ReduceLROnPlateau follows the evaluation loss, so its mode must be 'min'")
+    return scheduler

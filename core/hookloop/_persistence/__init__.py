@@ -1,0 +1,1 @@
+"""What is saved, checkpoint files, the run directory and the metrics file."""

@@ -1,0 +1,94 @@
+"""metrics.jsonl, which a resume cuts back to what its checkpoint had seen."""
+
+from __future__ import annotations
+
+import json
+import math
+import os
+import time
+from pathlib import Path
+from typing import Any
+
+from .._api.hooks import hookimpl
+from .._api.metrics import Metrics
+from .._api.run import Event, Run
+from .._base.errors import EngineError
+
+_SECONDS, _LINES = 2.0, 256  # how far the file may lag; a write for each step would slow small ones
+_encode = json.JSONEncoder(allow_nan=False, ensure_ascii=False).encode
+
+
+class Journal:
+    name = "(metrics.jsonl)"
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._pending: list[tuple[Event, int, int]] = []
+        self._written = time.monotonic()
+        self._open = False
+        self.before_epoch = 0
+        """The file's size before its latest epoch line."""
+
+    def open(self, size: int) -> None:
+        """Start writing, after the whole lines within the first `size` bytes."""
+        with self._path.open("ab+") as file:
+            size = min(size, file.tell())
+            while size:
+                start = file.seek(max(size - 4096, 0))
+                size = start + (end := file.read(size - start).rfind(b"\n") + 1)
+                if end:
+                    break
+            file.truncate(size)
+        self._pending.clear()
+        self._open = True
+
+    @hookimpl
+    def report(self, run: Run, event: Event) -> None:
+        if not self._open or (event.mode != "train" and event.kind != "eval"):
+            return
+        if event.kind == "end":
+            self._open = False
+            self.flush()
+            return
+        if event.kind == "epoch":
+            self.before_epoch = self.flush()
+        self._pending.append((event, run.global_train_step, run.epoch))
+        if len(self._pending) >= _LINES or time.monotonic() - self._written > _SECONDS:
+            self.flush()
+
+    def flush(self, *, durable: bool = False) -> int:
+        """Write what is pending. Returns the file's size."""
+        Metrics.fetch([event.metrics for event, _, _ in self._pending if isinstance(event.metrics, Metrics)])
+        text = "".join([_line(*entry) for entry in self._pending])
+        self._pending.clear()
+        self._written = time.monotonic()
+        try:
+            with self._path.open("ab") as file:
+                file.write(text.encode(errors="backslashreplace"))
+                if durable:
+                    file.flush()
+                    os.fsync(file.fileno())
+                return file.tell()
+        except OSError as error:
+            raise EngineError(
+                f"could not write {self._path}: {error.strerror}. The checkpoints are whole"
+            ) from error
+
+
+def _line(event: Event, step: int, epoch: int) -> str:
+    head: dict[str, Any] = {"kind": event.kind}
+    if event.kind != "epoch":
+        head["step"], head["epoch"] = step, epoch
+    if event.skipped:
+        head["skipped"] = event.skipped
+    values = event.metrics.as_dict() if isinstance(event.metrics, Metrics) else event.metrics
+    entry = {**head, **values, **head}  # first in the line, and never overwritten by a metric
+    try:
+        return _encode(entry) + "\n"
+    except ValueError:  # JSON has neither NaN nor infinity
+        return (
+            _encode(
+                {k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in entry.items()}
+            )
+            + "\n"
+        )
