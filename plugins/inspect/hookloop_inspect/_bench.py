@@ -1,6 +1,5 @@
 """Measuring the loss and the gradient that the engine makes of given batches, without ever updating."""
 
-import copy
 import dataclasses
 import math
 import random
@@ -18,7 +17,8 @@ from hookloop import Engine, Event, Recipe, Run, Stage, Step, hookimpl, map_tens
 
 from ._marks import dense, random_streams, tensors_in
 from ._noise import SharedNoise
-from ._trial import parameter_names
+from ._restore import restored
+from ._trial import first_eval_batches, parameter_names
 
 PRECISION_PLUGINS = ("amp", "bf16")
 BATCH_NORM = tuple(getattr(nn, name) for name in dir(nn) if "BatchNorm" in name)
@@ -63,14 +63,13 @@ class Bench:
     def __init__(self, recipe: Recipe, device: str | None, seed: int) -> None:
         self.recipe, self._device, self._seed = recipe, device, seed
         self.precision = [each.name for each in recipe.plugins if each.name in PRECISION_PLUGINS]
-        self._buffers = {
-            name: b.clone() for name, b in recipe.model.named_buffers() if not nn.parameter.is_lazy(b)
-        }
+        self._eval_data = first_eval_batches(recipe)  # a plugin may refuse a recipe that has none
 
     def first_batches(self, count: int) -> list[Any]:
         """As the engine hands them to plugins."""
-        taker = _Taker()
-        self._engine([taker], step=lambda model, batch: None, accumulate=count).train()
+        taker = _Taker(count)
+        with self._engine(taker, accumulate=1) as engine:
+            engine.train()
         return taker.batches
 
     def measure(self, batches: Sequence[Any], *, switch_off: Picker, low: bool = False) -> Measurement:
@@ -79,33 +78,15 @@ class Bench:
         It runs in float32, or with `low` under the recipe's amp and bf16.
         """
         model = self.recipe.model
-        probe = _Probe(partial(_switched_off, model, switch_off))
-
-        def step(model: nn.Module, batch: Any) -> Any:
-            # Seeded for each batch, so that a part draws the same alone as in a window.
-            self._reseed()
-            before = random_streams(probe.device)
-            with SharedNoise():
-                result = self.recipe.step(model, batch)
-            after = random_streams(probe.device)
-            probe.found.random |= any(before[name].distance(after[name]) for name in before)
-            return result
-
+        probe = _Probe(partial(_switched_off, model, switch_off), self._reseed)
         # A scaler's first tries may overflow. Each gets copies, since a step may change its batch in place.
         tries = 20 if low else 1
         data = (map_tensors(torch.clone, batch) for _ in range(tries) for batch in batches)
-        engine = self._engine([probe], low=low, step=step, train_data=data, accumulate=len(batches))
-        handles = [each.register_forward_hook(partial(probe.see, name)) for name, each in _hookable(model)]
-        self._reseed()  # for what plugins draw
-        try:
+        with self._engine(probe, low=low, train_data=data, accumulate=len(batches)) as engine:
+            for name, module in _hookable(model):
+                module.register_forward_hook(partial(probe.see, name))
+            self._reseed()  # for what plugins draw
             engine.train()
-        finally:
-            for handle in handles:
-                handle.remove()
-            with torch.no_grad():
-                for name, buffer in model.named_buffers():
-                    if name in self._buffers and self._buffers[name].shape == buffer.shape:
-                        buffer.copy_(self._buffers[name])
         return probe.found
 
     def _reseed(self) -> None:
@@ -113,13 +94,17 @@ class Bench:
         np.random.seed(self._seed % 2**32)
         torch.manual_seed(self._seed)
 
-    def _engine(self, added: list[Any], *, low: bool = False, **changes: Any) -> Engine:
+    @contextmanager
+    def _engine(self, added: Any, *, low: bool = False, **changes: Any) -> Iterator[Engine]:
+        """With the recipe's own plugins and no copies, since its step may use what their `setup` makes."""
         left_out = ("compile", *(() if low else PRECISION_PLUGINS))  # compiled code hides modules from hooks
-        plugins = [copy.copy(each) for each in self.recipe.plugins if each.name not in left_out]
-        plain = dict.fromkeys(["eval_data", "eval_every", "schedule", "lr_scheduler", "max_updates"])
-        changes |= plain | {"epochs": 1, "on_nonfinite": "ignore", "plugins": plugins}
+        plugins = [each for each in self.recipe.plugins if each.name not in left_out]
+        changes |= dict.fromkeys(["eval_every", "schedule", "lr_scheduler"])
+        changes |= {"epochs": 1, "on_nonfinite": "ignore", "plugins": plugins, "eval_data": self._eval_data}
         recipe = dataclasses.replace(self.recipe, **changes)
-        return Engine(recipe, plugins=added, device=self._device, seed=self._seed)
+        with restored(recipe):
+            self._reseed()  # a `setup` may make layers
+            yield Engine(recipe, plugins=[added], device=self._device, seed=self._seed)
 
 
 def _hookable(model: nn.Module) -> list[tuple[str, nn.Module]]:
@@ -150,21 +135,25 @@ def _switched_off(model: nn.Module, picks: Picker) -> Iterator[None]:
 class _Taker:
     name = "verify"
 
-    def __init__(self) -> None:
+    def __init__(self, count: int) -> None:
         self.batches: list[Any] = []
+        self._count = count
 
     @hookimpl(wrapper=True)
     def pre_step(self, run: Run, step: Step) -> Any:
-        self.batches.append(map_tensors(torch.clone, step.batch))
-        run.request_stop()
+        if step.mode == "train":
+            self.batches.append(map_tensors(torch.clone, step.batch))
+            step.skip("only read")
+        if step.mode != "train" or len(self.batches) == self._count:
+            run.request_stop()
         return (yield)
 
 
 class _Probe:
     name = "verify"
 
-    def __init__(self, around: Callable[[], Any]) -> None:
-        self.found, self._around = Measurement(), around
+    def __init__(self, around: Callable[[], Any], reseed: Callable[[], None]) -> None:
+        self.found, self._around, self._reseed = Measurement(), around, reseed
 
     @hookimpl
     def grad_transforms(self, run: Run) -> list[tuple[Stage, Any]]:
@@ -172,8 +161,14 @@ class _Probe:
         return [(Stage.INSPECT, self._take)]
 
     @hookimpl
-    def run_ctx(self) -> Any:
-        return self._around()
+    @contextmanager
+    def run_ctx(self, step: Step) -> Iterator[None]:
+        self._reseed()  # for each batch, so that a part draws the same alone as in a window
+        before = random_streams(self.device)
+        with self._around(), SharedNoise():
+            yield
+        after = random_streams(self.device)
+        self.found.random |= step.mode == "train" and any(before[key].distance(after[key]) for key in before)
 
     @hookimpl(wrapper=True)
     def backward(self) -> Any:
@@ -197,7 +192,7 @@ class _Probe:
 
     @hookimpl
     def report(self, run: Run, event: Event) -> None:
-        if event.kind == "step":
+        if (event.kind, event.mode) == ("step", "train"):
             self.found.loss = event.metrics.get("loss", math.nan)
             # Only an overflow in backward is worth another try: no loss scale mends the forward pass.
             if self.found.finite or not math.isfinite(self.found.loss):

@@ -24,7 +24,7 @@ _COLOURS = {Verdict.OK: "green", Verdict.FAULT: "red", Verdict.UNCHECKED: "yello
 @job_options
 @click.option(
     "--updates",
-    type=click.IntRange(2),
+    type=click.IntRange(2, 1_000_000),
     default=6,
     show_default=True,
     metavar="N",
@@ -59,6 +59,7 @@ def _show(question: str, finding: Finding) -> None:
         f"{click.style(f'{finding.verdict.value:<9}', _COLOURS.get(finding.verdict), bold=True)} {question}"
     )
     for line in finding.lines:
+        line = "".join(each if each.isprintable() else repr(each)[1:-1] for each in line)  # it holds names
         # A log keeps each statement on one line, where it can be searched for.
         width = shutil.get_terminal_size().columns if sys.stdout.isatty() else len(line) + 10
         indent = " " * 10

@@ -37,7 +37,7 @@ def read(run_dir: Path) -> Curves:
             for line in lines:
                 try:
                     _add(curves, json.loads(line))
-                except (ValueError, TypeError, KeyError, OverflowError):
+                except (ValueError, TypeError, KeyError, OverflowError, RecursionError):
                     curves.unreadable += line.endswith(b"\n") and not line.isspace()
     except FileNotFoundError:
         inside = sorted(each.parent for each in run_dir.glob("*/metrics.jsonl"))

@@ -2,6 +2,7 @@
 
 import difflib
 import math
+import tempfile
 import textwrap
 import warnings
 from dataclasses import dataclass
@@ -40,7 +41,10 @@ def save(runs: dict[str, Curves], extra: tuple[str, ...], out: Path) -> None:
         figure = draw(runs, extra)
         try:
             out.parent.mkdir(parents=True, exist_ok=True)
-            figure.savefig(out, dpi=120)
+            # Whoever watches the picture of a running job never sees half of one.
+            with tempfile.TemporaryDirectory(".tmp", ".plot.", out.parent) as scratch:
+                figure.savefig(whole := Path(scratch, out.name), dpi=120)
+                whole.replace(out)
         except OSError as error:
             raise EngineError(f"cannot write {out}: {error.strerror}") from None
 

@@ -80,20 +80,23 @@ def train(job: Job, folder: Path, updates: int, windows: int | None = None) -> R
 
 def _shortened(recipe: Recipe, updates: int) -> Recipe:
     """A trial evaluates one batch after each window, and crosses the end of an epoch if it can."""
-    changes: dict[str, Any] = {}
-    if recipe.eval_data is not None:
-        sets = recipe.eval_data if isinstance(recipe.eval_data, Mapping) else {"dev": recipe.eval_data}
-        # An iterator may have too few batches for that, and would be found exhausted.
-        heads = {
-            name: list(islice(d, 1)) if isinstance(d, Iterator) else _Head(d, 1) for name, d in sets.items()
-        }
-        changes = {"eval_data": heads, "eval_every": 1 if heads else None}
+    heads = first_eval_batches(recipe)
+    changes: dict[str, Any] = {"eval_data": heads, "eval_every": 1 if heads else None}
     data: Any = recipe.train_data
     several = recipe.epochs > 1 if recipe.epochs else recipe.max_updates is not None
     # Data that keeps its position cannot be cut short behind the engine's back.
     if several and not hasattr(data, "state_dict"):
         changes["train_data"] = _with_short_epochs(data, max(updates // 2, 1) * recipe.accumulate)
     return dataclasses.replace(recipe, **changes)
+
+
+def first_eval_batches(recipe: Recipe) -> dict[str, Any] | None:
+    """The recipe's `eval_data`, with one batch in each set."""
+    if recipe.eval_data is None:
+        return None
+    sets = recipe.eval_data if isinstance(recipe.eval_data, Mapping) else {"dev": recipe.eval_data}
+    # An iterator may have too few batches for many evaluations, and would be found exhausted.
+    return {name: list(islice(d, 1)) if isinstance(d, Iterator) else _Head(d, 1) for name, d in sets.items()}
 
 
 def _with_short_epochs(data: Any, batches: int) -> Any:

@@ -31,6 +31,18 @@ def plot(*words):
     return CliRunner().invoke(main, ["plot", *map(str, words)])
 
 
+def test_a_picture_that_fails_half_way_leaves_the_old_one(monkeypatch):
+    def half(figure, path, **options):
+        path.write_bytes(b"half")
+        raise OSError(28, "No space left on device")
+
+    Path("curves.png").write_bytes(b"old")
+    monkeypatch.setattr("matplotlib.figure.Figure.savefig", half)
+    assert "No space" in plot(written("a", [1, 2])).output
+    assert Path("curves.png").read_bytes() == b"old"
+    assert sorted(map(str, Path().iterdir())) == ["a", "curves.png"]
+
+
 def test_real_runs_side_by_side():
     plugins = ["gradclip", events := Events()]
     descent([1, math.nan, 3], plugins, run_dir="a", eval_data=[torch.ones(1)], epochs=2).train()

@@ -406,6 +406,27 @@ def test_other_differences_after_a_split(changes, verdict, phrase):
     says(split(changes), verdict, phrase)
 
 
+class Adapts:
+    """Its `setup` works once for a model, and makes what the step uses."""
+
+    name = "adapts"
+
+    @hookimpl
+    def setup(self, run):
+        assert run.recipe.eval_data is not None and not hasattr(self, "head")
+        self.head = nn.Linear(4, 4)
+        run.model.register_forward_hook(lambda module, inputs, output: 2 * output)
+        run.model[0].weight.detach().mul_(0.5)
+        nn.utils.parametrize.register_parametrization(run.model[0], "bias", nn.Tanh())
+
+
+@pytest.mark.parametrize(("step", "verdict"), [(summed, "ok"), (lambda m, b: summed(m, b).total, "FAULT")])
+def test_each_experiment_has_the_plugins_set_up_once(step, verdict):
+    plugin = Adapts()
+    changes = {"plugins": [plugin], "step": lambda m, b: step(lambda x: plugin.head(m(x)), b)}
+    says(split(lambda: changes), verdict)
+
+
 @pytest.mark.parametrize("plugin", [Amp, Bf16, lambda: Amp(dtype="float16", init_scale=2.0**22)])
 def test_low_precision_is_an_expected_difference(plugin):
     text = precision(lambda: {"model": network(batch_norm=True), "plugins": [plugin()]})
