@@ -30,11 +30,10 @@ class Scaler:
     scales: bool
     seen: list[list[Tensor]] = field(default_factory=list)
 
-    @hookimpl(wrapper=True)
+    @hookimpl(wrapper=True, trylast=True)  # as with a real scaler, other wrappers see the plain loss
     def backward(self, loss: Tensor) -> Wrapper:
-        if self.scales:
-            loss.register_hook(lambda gradient: gradient * 16)
-        return (yield)
+        with loss.register_hook(lambda gradient: gradient * (16 if self.scales else 1)):
+            return (yield)
 
     @hookimpl
     def grad_transforms(self) -> Transforms:
@@ -71,33 +70,49 @@ class Saboteur:
 
 @dataclass
 class Adder:
-    """Adds up a window's gradients itself, and notes the parameters where the engine has another sum."""
+    """Adds up a window's gradients itself, and notes the parameters where the engine has another sum.
+
+    What `torch.autograd.grad` computes may be a mere measurement, or may be added to `.grad` by hand.
+    So there are two right sums: of what autograd accumulated, and of all that it computed.
+    """
 
     name = "(adder)"
-    sums: dict[str, Tensor] = field(default_factory=dict)
+    latest: dict[str, Tensor] = field(default_factory=dict)
+    computed: dict[str, Tensor] = field(default_factory=dict)
+    accumulated: dict[str, Tensor] = field(default_factory=dict)
     wrong: list[str] = field(default_factory=list)
 
     @hookimpl
     def grad_transforms(self, run: Run) -> Transforms:
         trained = {name: each for name, each in run.model.named_parameters() if each.requires_grad}
         for name, parameter in trained.items():
-            parameter.register_hook(partial(self._add, name))
+            parameter.register_hook(partial(self._on_computed, name))
+            parameter.register_post_accumulate_grad_hook(partial(self._on_accumulated, name))
 
         def compare(step: Step, parameters: list[nn.Parameter]) -> None:
-            for name, total in self.sums.items():
+            for name, total in self.computed.items():
                 # By direction, since a loss scale and the window's count change the length.
-                found = trained[name].grad
-                if found is not None and found.any() and _cosine(found, total) < 0.9999:
+                found, sums = trained[name].grad, (total, self.accumulated.get(name, total))
+                if found is not None and found.any() and all(_cosine(found, each) < 0.9999 for each in sums):
                     self.wrong.append(name)
 
         return [(Stage.INSPECT, compare)]
 
-    def _add(self, name: str, gradient: Tensor) -> None:
-        self.sums[name] = self.sums.get(name, 0) + gradient.double()
+    def _on_computed(self, name: str, gradient: Tensor | None) -> None:
+        if gradient is not None:
+            self.latest[name] = gradient.detach().to(torch.float64, copy=True)
+            self.computed[name] = self.computed.get(name, 0) + self.latest[name]
 
-    @hookimpl
-    def report(self) -> None:
-        self.sums.clear()
+    def _on_accumulated(self, name: str, parameter: Tensor) -> None:
+        if name in self.latest:
+            self.accumulated[name] = self.accumulated.get(name, 0) + self.latest.pop(name)
+
+    @hookimpl(wrapper=True, tryfirst=True)
+    def report(self) -> Wrapper:
+        result = yield
+        self.computed.clear()
+        self.accumulated.clear()
+        return result
 
 
 def _cosine(first: Tensor, second: Tensor) -> float:

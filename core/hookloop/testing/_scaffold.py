@@ -3,7 +3,7 @@
 import importlib.util
 import keyword
 import re
-import shutil
+import tempfile
 from importlib import resources
 from pathlib import Path
 from string import Template
@@ -36,12 +36,10 @@ def write(given: str) -> tuple[str, Path]:
     _require_free(name, package)
     values = {"name": name, "package": package, "cls": _class_name(name)}
     try:
-        folder.mkdir()
-        try:
-            _fill(folder, values)
-        except OSError:
-            shutil.rmtree(folder, ignore_errors=True)  # or the next attempt would be refused
-            raise
+        # Half a package under the real name would make the next attempt be refused.
+        with tempfile.TemporaryDirectory(".tmp", f".{folder}.", ".") as scratch:
+            _fill(Path(scratch, folder), values)
+            Path(scratch, folder).rename(folder)
     except OSError as error:
         raise EngineError(f"cannot write {folder}: {error.strerror}") from None
     return name, folder
@@ -51,7 +49,7 @@ def _fill(folder: Path, values: dict[str, str]) -> None:
     for source, target in _FILES.items():
         text = (resources.files(__package__) / "template" / source).read_text(encoding="utf-8")
         path = folder / Template(target).substitute(values)
-        path.parent.mkdir(exist_ok=True)
+        path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(Template(text).substitute(values), encoding="utf-8")
     (folder / values["package"] / "py.typed").touch()
 

@@ -157,6 +157,38 @@ class Patient(Impatient):
         self.losses = state["losses"]
 
 
+class MeasuresGradients(Plugin):
+    @hookimpl
+    def pre_step(self, run, step):
+        if in_training(step):
+            torch.autograd.grad(sum(each.square().sum() for each in self.weights), self.weights)
+
+    @hookimpl(wrapper=True)
+    def backward(self, step, loss):
+        step.log("first", torch.autograd.grad(loss, self.weights[0], retain_graph=True)[0].norm())
+        return (yield)
+
+
+class PenalisesGradients(Plugin):
+    @hookimpl
+    def backward(self, loss):
+        (gradient,) = torch.autograd.grad(loss, self.weights[0], create_graph=True)
+        (loss + gradient.norm()).backward()
+
+
+class AddsGradientsByHand(Plugin):
+    @hookimpl
+    def backward(self, loss):
+        for weight, gradient in zip(self.weights, torch.autograd.grad(loss, self.weights), strict=True):
+            weight.grad = gradient.clone() if weight.grad is None else self.combine(weight.grad, gradient)
+
+    combine = staticmethod(torch.add)
+
+
+class OverwritesGradients(AddsGradientsByHand):
+    combine = staticmethod(lambda old, new: new.clone())
+
+
 class Refuses(Plugin):
     @hookimpl
     def setup(self, run):
@@ -565,6 +597,13 @@ def test_each_fault_is_listed_once(plugin, failed):
 )
 def test_a_sound_plugin_raises_no_alarm(plugin):
     check_plugin(plugin, observer=plugin is Stopwatch)
+
+
+@pytest.mark.slow
+def test_autograd_grad_is_judged_by_what_is_done_with_it():
+    for plugin in (MeasuresGradients, PenalisesGradients, AddsGradientsByHand):
+        check_plugin(plugin)
+    assert "not the sum" in failures(OverwritesGradients, **only("accumulation"))["accumulation"]
 
 
 @pytest.mark.slow
