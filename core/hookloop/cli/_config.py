@@ -15,6 +15,7 @@ import tomli_w
 
 from .._base.errors import suggest
 from ._console import BadSetting, logger
+from ._limits import TOO_DEEP, brief, require_within_limits
 
 NAME = "config.toml"
 DEMO = "hookloop._demo:recipe"
@@ -24,6 +25,7 @@ _HEADER = f"""\
 # [defaults] only records the options that were left alone. To change one, put it under [set].
 
 """
+_QUOTES = "write a Windows path in single quotes"
 _KINDS: dict[str, tuple[type | tuple[type, ...], str]] = {
     **dict.fromkeys(["recipe", "directory", "run_dir", "device"], (str, "text in quotes")),
     **dict.fromkeys(["plugins", "no_plugins"], (list, 'a list of names, like ["amp"]')),
@@ -78,6 +80,8 @@ def read(path: Path) -> Config:
         for key, value in table.items():
             _check(key, value)
         table["set"] = _dotted(table, written=_MARK in text)
+        if _MARK not in text:
+            _check_backslashes(table)
         table["env"] = {name: _variable(name, value) for name, value in table.get("env", {}).items()}
         if "time_limit" in table:
             table["time_limit"] = seconds(str(table["time_limit"]))
@@ -110,13 +114,17 @@ def _text(path: Path) -> str:
 def _parse(text: str) -> dict[str, Any]:
     try:
         table = tomllib.loads(text)
+    except RecursionError:
+        raise BadSetting(f"a value {TOO_DEEP}") from None
     except tomllib.TOMLDecodeError as error:
         message = str(error)
         if place := re.search(r"at line (\d+)", message):  # quoted, so that an invisible character shows
-            message += ": " + repr(text.split("\n")[int(place[1]) - 1])
+            message += ": " + brief(text.split("\n")[int(place[1]) - 1])
         if re.search("Unescaped|hex value", str(error)):
-            message += "; write a Windows path in single quotes"
+            message += f"; {_QUOTES}"
         raise BadSetting(message) from None
+    except ValueError:  # more digits than Python reads
+        raise BadSetting("a number is too large; the limit for a whole number is 2**63 - 1") from None
     if not table:
         raise BadSetting("the config is empty")
     return table
@@ -135,14 +143,29 @@ def _check(key: str, value: Any) -> None:
     if key not in _KINDS:
         hint = suggest(key, _KINDS)
         raise BadSetting(
-            f"unknown key {key!r}{hint if hint.endswith('?') else f'{hint}. Options go under [set]'}"
+            f"unknown key {brief(key)}{hint if hint.endswith('?') else f'{hint}. Options go under [set]'}"
         )
     kind, wanted = _KINDS[key]
+    require_within_limits(key, value, numbers=kind is not dict)  # an option's own message names it
     valid = isinstance(value, kind) and isinstance(value, bool) == (kind is bool)
     if valid and kind is list:
         valid = all(isinstance(name, str) for name in value)
     if not valid or (kind is int and not 0 <= value < 2**63):
-        raise BadSetting(f"{key} takes {wanted}, not {value!r}")
+        raise BadSetting(f"{key} takes {wanted}, not {brief(value)}")
+
+
+def _check_backslashes(table: dict[str, Any]) -> None:
+    """In double quotes, TOML reads the backslash of a Windows path and the next letter as an escape."""
+    for key in ("recipe", "directory", "run_dir"):
+        if re.search(r"[\x00-\x1f]", table.get(key, "")):
+            raise BadSetting(f"{key} = {brief(table[key])} holds a control character; {_QUOTES}")
+    waiting = [*table["set"].items(), *table.get("env", {}).items()]
+    for key, value in waiting:
+        if isinstance(value, list | dict):
+            waiting += [(key, each) for each in (value.values() if isinstance(value, dict) else value)]
+        elif isinstance(value, str) and re.search(r"[\w.~][\b\t\n\f\r]\w|^[A-Za-z]:[\b\t\n\f\r]", value):
+            # A prompt or a separator may well hold one.
+            logger.warning("%s = %s holds a control character; %s", key, brief(value), _QUOTES)
 
 
 def _dotted(table: dict[str, Any], *, written: bool) -> dict[str, Any]:
@@ -161,7 +184,7 @@ def _dotted(table: dict[str, Any], *, written: bool) -> dict[str, Any]:
 
 def _variable(name: str, value: Any) -> str:
     if not isinstance(value, str | int | float) or not name or "=" in name or "\0" in f"{name}{value}":
-        raise BadSetting(f"[env] takes variables with text or numbers, not {name} = {value!r}")
+        raise BadSetting(f"[env] takes variables with text or numbers, not {name} = {brief(value)}")
     return _native(str(int(value) if isinstance(value, bool) else value))
 
 
@@ -201,4 +224,6 @@ def seconds(text: str) -> float:
             parts = zip(match.groups(), (86400, 3600, 60, 1), strict=True)
             if total := sum(float(part or 0) * unit for part, unit in parts):
                 return total
-    raise BadSetting(f"bad time limit {text!r}: give seconds above 0, or 90m, 3h30m, H:MM:SS or D-HH:MM:SS")
+    raise BadSetting(
+        f"bad time limit {brief(text)}: give seconds above 0, or 90m, 3h30m, H:MM:SS or D-HH:MM:SS"
+    )

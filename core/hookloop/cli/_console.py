@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import logging
 import os
+import re
 import sys
 import traceback
 from collections.abc import Iterator
@@ -14,6 +15,9 @@ import click
 from .._base.errors import EngineError
 
 logger = logging.getLogger("hookloop")
+
+# What a terminal obeys, what ends a line, and what reverses the text after it.
+_CONTROL = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
 
 
 class BadSetting(EngineError):
@@ -28,20 +32,33 @@ def world_size() -> int:
     return int(os.environ.get("WORLD_SIZE", "1"))
 
 
-class _Handler(logging.Handler):
-    def emit(self, record: logging.LogRecord) -> None:
+def printable(text: str, keep: str = "") -> str:
+    """Control characters, other than those in `keep`, as Python spells them."""
+    return _CONTROL.sub(lambda match: match[0] if match[0] in keep else ascii(match[0])[1:-1], text)
+
+
+class LogFormatter(logging.Formatter):
+    """A message is one line, whatever names it is given, unless its own template has several."""
+
+    def formatMessage(self, record: logging.LogRecord) -> str:
         label = f"[rank {rank()}] " if rank() else ""
         if record.levelno >= logging.WARNING:
             label += f"{record.levelname.lower()}: "
+        return label + printable(record.message, keep="\n\t" if "\n" in str(record.msg) else "")
+
+
+class _Handler(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
         # sys.stderr is looked up each time, since a live bar replaces it. A closed pipe must not end a run.
         with contextlib.suppress(OSError):
-            sys.stderr.write(f"{label}{self.format(record)}\n")
+            sys.stderr.write(f"{self.format(record)}\n")
             sys.stderr.flush()
 
 
 @contextlib.contextmanager
 def logging_to_stderr() -> Iterator[None]:
     handler, level, propagate = _Handler(), logger.level, logger.propagate
+    handler.setFormatter(LogFormatter())
     logger.addHandler(handler)
     logger.setLevel(logging.ERROR if rank() else logging.INFO)
     logger.propagate = False  # or a recipe's `logging.basicConfig` would double each line
@@ -70,20 +87,33 @@ def hear_all_ranks() -> None:
 
 def show(error: Exception) -> None:
     """One message for what the engine refuses. Else the traceback, from where the user's code begins."""
-    if isinstance(error, EngineError):
-        text = "\n".join([f"Error: {error}", *getattr(error, "__notes__", ())])
+    if (message := str(error) if isinstance(error, EngineError) else _file_problem(error)) is not None:
+        # Further lines are indented, so that a name with a line break cannot pass for a message.
+        parts = f"Error: {message}", *getattr(error, "__notes__", ())
+        text = "\n".join(re.sub(r"\n(?! )", "\n  ", part) for part in parts)
     else:
         theirs = error.__traceback__
         while theirs and _is_ours(theirs.tb_frame.f_globals.get("__name__", "")):
             theirs = theirs.tb_next
         text = "".join(traceback.format_exception(type(error), error, theirs or error.__traceback__))
     label = f"[rank {rank()}] " if world_size() > 1 else ""
-    click.echo("\n".join(label + line for line in text.splitlines()), err=True)
+    click.echo("\n".join(label + line for line in printable(text, keep="\n\t").splitlines()), err=True)
     if "TORCHELASTIC_ERROR_FILE" in os.environ:  # so that torchrun's summary names the first failure
         from torch.distributed.elastic.multiprocessing.errors.error_handler import ErrorHandler
 
         with contextlib.suppress(OSError):
             ErrorHandler().record_exception(error)
+
+
+def _file_problem(error: Exception) -> str | None:
+    """What the system said of a file, if none of the user's code was involved."""
+    if not isinstance(error, OSError) or error.filename is None:
+        return None
+    modules = {frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_tb(error.__traceback__)}
+    libraries = {"torch", *sys.stdlib_module_names}
+    if all(_is_ours(each) or each.partition(".")[0] in libraries for each in modules):
+        return f"cannot use {error.filename}: {error.strerror}"
+    return None
 
 
 def _is_ours(module: str) -> bool:

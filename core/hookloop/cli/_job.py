@@ -18,6 +18,7 @@ from .._plugins import registry
 from . import _config, _source
 from ._config import Config
 from ._console import BadSetting, logger
+from ._limits import brief
 from ._options import REQUIRED, Option, Text, describe, options_of, plain, typed
 
 if TYPE_CHECKING:
@@ -241,7 +242,7 @@ def start(
     for assignment in assignments:
         key, equals, value = (part.strip() for part in assignment.partition("="))
         if not key or not equals:
-            raise BadSetting(f"--set takes KEY=VALUE, not {assignment!r}")
+            raise BadSetting(f"--set takes KEY=VALUE, not {brief(assignment)}")
         config.set = {old: item for old, item in config.set.items() if not old.startswith(f"{key}.")}
         config.set[key] = Text(value)
     config.device = config.device if device is None else device

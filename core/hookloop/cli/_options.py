@@ -18,6 +18,7 @@ from typing import Any, Literal
 
 from .._base.errors import suggest
 from ._console import BadSetting
+from ._limits import TOO_DEEP, brief, require_within_limits
 
 REQUIRED = inspect.Parameter.empty
 _BOOLEANS = dict.fromkeys(["true", "yes", "on", "1"], True) | dict.fromkeys(
@@ -86,26 +87,34 @@ def _like(default: Any) -> Any:
 
 def typed(key: str, value: Any, option: Option) -> Any:
     """A flag's text or a config's value, as the type that the option wants."""
-    if key.endswith("dtype") and isinstance(value, str):
+    require_within_limits(key, value)
+    choices = [c for kind in _members(option.kind) for c in _choices(kind) if isinstance(c, str)]
+    if key.endswith("dtype") and isinstance(value, str) and value not in choices:
         value = _dtype_name(value)
     try:
-        return _convert(value, option.kind)
+        converted = _convert(value, option.kind)
+    except RecursionError:
+        raise BadSetting(f"{key} {TOO_DEEP}") from None
     except ValueError:
         wanted = describe(option.kind)
         if not wanted:
             raise BadSetting(f"{key} takes a Python object; give it in the recipe") from None
-        choices = [c for kind in _members(option.kind) for c in _choices(kind) if isinstance(c, str)]
         hint = suggest(str(value), choices)
         hint = hint if hint.endswith("?") else ""
-        raise BadSetting(f"bad value {value!r} for {key}: it takes {wanted}{hint}") from None
+        raise BadSetting(f"bad value {brief(value)} for {key}: it takes {wanted}{hint}") from None
+    require_within_limits(key, converted)
+    return converted
 
 
 def _convert(value: Any, kind: Any) -> Any:
     # The narrowest member of a union first: everything is text, and every whole number is a number.
     order = {Literal: 0, types.NoneType: 1, int: 2, float: 3, bool: 4, Path: 7, str: 8}
-    for member in sorted(_members(kind), key=lambda each: order.get(typing.get_origin(each) or each, 6)):
+    members = _members(kind)
+    for member in sorted(members, key=lambda each: order.get(typing.get_origin(each) or each, 6)):
         with contextlib.suppress(ValueError, TypeError, KeyError, OverflowError):
-            return _scalar(value, member) if _is_scalar(member) else _container(value, member)
+            found = _scalar(value, member) if _is_scalar(member) else _container(value, member)
+            if not (member is int and abs(found) >= 2**63 and {float, str} & set(members)):
+                return found
     raise ValueError
 
 
@@ -138,6 +147,7 @@ def _scalar(value: Any, kind: Any) -> Any:
         return _guess(value)
     if choices := _choices(kind):
         spelt = {str(name).lower(): choice for name, choice in choices.items()}
+        spelt = {_dtype_name(name): choice for name, choice in spelt.items()} | spelt
         return choices[value] if value in choices else spelt[word if word in spelt else _dtype_name(word)]
     if kind is types.NoneType and word in ("none", "null"):
         return None

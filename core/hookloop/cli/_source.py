@@ -54,6 +54,10 @@ def load(recipe: str) -> Callable[..., Any]:
 
 
 def _execute(path: Path) -> ModuleType:
+    try:
+        source = path.read_bytes()
+    except OSError as error:
+        raise EngineError(f"cannot read the recipe {path}: {error.strerror}") from None
     # Under its own name where that is free, so that spawned loader workers can import what it defines.
     taken = sys.modules.get(path.stem)
     free = "." not in path.stem and (taken is None or getattr(taken, "__file__", None) == str(path))
@@ -61,5 +65,5 @@ def _execute(path: Path) -> ModuleType:
     module.__file__ = str(path)
     sys.modules[module.__name__] = module
     # Not through importlib, which leaves a cache beside the file and can miss an edit within a second.
-    exec(compile(path.read_bytes(), path, "exec", dont_inherit=True), vars(module))
+    exec(compile(source, path, "exec", dont_inherit=True), vars(module))
     return module

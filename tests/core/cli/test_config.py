@@ -56,6 +56,8 @@ class Colour(enum.Enum):
         (bool | Literal["auto"], "off", False),
         (Literal["none", "all"] | None, "none", "none"),
         (Literal["bfloat16", "float16"], "bf16", "bfloat16"),
+        (Literal["bf16", "fp16"], "torch.float16", "fp16"),
+        (int | float, "1e30", 1e30),
         (torch.dtype, "torch.float16", torch.float16),
         (torch.dtype | str, "bf16", torch.bfloat16),
         (torch.dtype | str, "auto", "auto"),
@@ -169,6 +171,13 @@ def test_a_config_holds_what_the_flags_hold_and_flags_win(tmp_path):
         ("[env]\nA = [1]", "A = [1]"),
         ('time_limit = "later"', "bad time limit"),
         ("seed =\xa01", r"'seed =\xa01'"),
+        ('run_dir = "runs\\test"', "single quotes"),
+        ('directory = "..\\new"', "single quotes"),
+        pytest.param("seed = " + "[" * 5000 + "]" * 5000, "50 levels", id="deep lists"),
+        pytest.param("[set]\n" + "a." * 2000 + "a = 1", "50 levels", id="deep keys"),
+        pytest.param("seed = " + "9" * 5000, "2**63", id="digits"),
+        pytest.param("seed = 0x" + "f" * 5000, "2**63", id="hex digits"),
+        pytest.param("seed " + "x" * 5000, "line 1", id="long line"),
         ("\n", "empty"),
         (None, "No such file"),
     ],
@@ -178,6 +187,38 @@ def test_a_bad_config_is_named(tmp_path, text, message):
         (tmp_path / "job.toml").write_text(text, encoding="utf-8")
     error = refusal("run", tmp_path / "job.toml")
     assert message in error and "job.toml" in error
+    assert len(error.replace(str(tmp_path), "")) < 250 and error.count("\n") == 1
+
+
+def test_an_option_that_looks_like_a_misread_windows_path_gets_a_warning(tmp_path, caplog):
+    (tmp_path / "job.toml").write_text('[set]\ndata = ["corpus\\train"]\nsep = "\\t"\nprompt = "Say:\\nit"')
+    assert read(tmp_path / "job.toml").set["sep"] == "\t"
+    assert [text.split()[0] for text in caplog.messages if "single quotes" in text] == ["data"]
+
+
+@pytest.mark.parametrize(
+    ("kind", "value", "limit"),
+    [
+        (int, Text("1e30"), "2**63"),
+        (int | None, 10**30, "2**63"),
+        (list[int], Text("1,-1e19"), "2**63"),
+        (tuple[int, ...], Text("[" * 5000), "50 levels"),
+        (Any, Text("[" * 60 + "]" * 60), "50 levels"),
+        (dict, Text('{"a":' * 5000), "50 levels"),
+        (float, Text("x" * 5000), "a number"),
+    ],
+    ids=range(7),
+)
+def test_a_value_beyond_the_limits_is_refused_in_a_short_line(kind, value, limit):
+    with pytest.raises(EngineError, match="size") as caught:
+        typed("size", value, Option(kind))
+    assert limit in str(caught.value) and len(str(caught.value)) < 200
+
+
+@pytest.mark.parametrize("choices", [("fp16", "bf16"), ("float16", "bfloat16"), ("half", "bf16")])
+@pytest.mark.parametrize("text", ["fp16", "float16", "FP16", "torch.half"])
+def test_any_name_of_a_dtype_finds_the_choice(choices, text):
+    assert typed("dtype", Text(text), Option(Literal[choices] | None)) == choices[0]
 
 
 @pytest.mark.slow
