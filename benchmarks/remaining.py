@@ -14,7 +14,7 @@ from hookloop import Engine, Event, Recipe, hookimpl
 from hookloop.data import Batches
 from hookloop_progress import Progress
 
-from ._rounds import alternate, in_a_new_process, ratio, show
+from ._rounds import alternate, ratio, show
 
 DONE = (0.1, 0.25, 0.5)
 MODELS = ("Transformer, 4 sequences", "Transformer with dropout, 750 frames", "LSTM, 750 frames")
@@ -90,12 +90,9 @@ def main(
     sequences: int = 1600,
     width: int = 64,
     longest: int = 200,
-    fresh: bool = True,
 ) -> None:
-    """With `fresh`, each epoch has a new process, and so pays for start-up as a first one does."""
     cases = {f"{m} {o}": Case(m, o, sequences, width, longest) for o in ORDERS for m in MODELS}
-    run: Callable[..., np.ndarray] = partial(in_a_new_process, epoch) if fresh else epoch
-    traces = alternate({name: partial(run, case, device) for name, case in cases.items()}, rounds)
+    traces = alternate({name: partial(epoch, case, device) for name, case in cases.items()}, rounds)
     tables = zip(*(compare(case, traces[name]) for name, case in cases.items()), strict=True)
     header = ["Model, batch", "Order", "progress", "Counting items", "Hindsight"]
     for share, rows in zip(DONE, tables, strict=True):

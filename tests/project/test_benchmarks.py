@@ -25,7 +25,7 @@ SMALL = {
     "compiled": {"names": ["demo"], "backend": "eager"},
     "bf16_update": {"steps": 1, "width": 16, "rows": 100},
     "planning": {"sizes": [1000, 10_000]},
-    "remaining": {"sequences": 160, "width": 8, "longest": 40, "fresh": False},
+    "remaining": {"sequences": 160, "width": 8, "longest": 40},
 }
 
 
