@@ -46,13 +46,13 @@ class Bar:
 
     def show(self, title: str, complete: float | None, details: list[str]) -> None:
         room = self._console.width - 1  # some terminals wrap as soon as the last column is filled
-        cells: list[Any] = [Text(_printable(title), style="bold")]
+        cells: list[Any] = [Text(_words.printable(title), style="bold")]
         cells.append(Text("length unknown" if complete is None else f"{_words.percent(complete):>6}"))
         used = sum(cell_len(cell.plain) + 2 for cell in cells) - 2
         if complete is not None and (width := min(_WIDTH, (room - used) // 4)) >= 4:
             cells.insert(1, ProgressBar(1, complete, width))
             used += width + 2
-        for detail in map(_printable, details):
+        for detail in map(_words.printable, details):
             if (used := used + cell_len(detail) + 2) > room:
                 break
             cells.append(Text(detail))
@@ -122,10 +122,6 @@ class _Stream:
 def _is_tty(name: str) -> bool:
     isatty = getattr(getattr(sys, name), "isatty", None)
     return isatty is not None and bool(isatty())
-
-
-def _printable(text: str) -> str:
-    return "".join(each if each.isprintable() else " " for each in text)
 
 
 def _redirect_handlers(old: Any, new: Any) -> None:

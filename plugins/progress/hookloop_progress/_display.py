@@ -1,7 +1,7 @@
 """What rank 0 says: lines for a log, or a bar for a terminal."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 from hookloop import Event, Run
 
@@ -14,9 +14,13 @@ log = logging.getLogger("hookloop.progress")
 _REDRAW_SECONDS = 0.2
 
 
+def _line(title: str, parts: Iterable[str]) -> None:
+    log.info("%s: %s", _words.printable(title), _words.printable(", ".join(parts)))
+
+
 def scores(run: Run, metrics: Mapping[str, float]) -> None:
     if log.isEnabledFor(logging.INFO):
-        log.info("evaluated at step %d: %s", run.global_train_step, ", ".join(_words.figures(metrics)))
+        _line(f"evaluated at step {run.global_train_step}", _words.figures(metrics))
 
 
 class Display:
@@ -37,7 +41,7 @@ class Display:
         if position.batches:
             parts.append(f"{position.batches} batch{'es' * (position.batches > 1)}{' a rank' * (ranks > 1)}")
         resumed = f"resuming after batch {current.done}" if current.done else "starting"
-        log.info("%s: %s", current.title, ", ".join([resumed, *(parts or ["length unknown"])]))
+        _line(current.title, [resumed, *(parts or ["length unknown"])])
         if self._bar and now >= self.due:
             self._bar.show(
                 current.title, 0.0 if position.complete and not current.done else position.complete, []
@@ -68,7 +72,7 @@ class Display:
         share = "length unknown" if complete is None else f"{_words.percent(complete)} complete"
         sizes = [_words.batch_size(current.batch), _words.memory(self._run.device)]
         parts = [step, *figures, *sizes, pace, elapsed, *left, share]
-        log.info("%s: %s", current.title, ", ".join(filter(None, parts)))
+        _line(current.title, filter(None, parts))
 
     def finish(self, current: Pass, verb: str, metrics: Mapping[str, float]) -> None:
         if not log.isEnabledFor(logging.INFO):
@@ -78,7 +82,7 @@ class Display:
         if current.seconds > 0:
             computing = round(100 * current.computing / current.seconds)
             parts += [f"{computing}% computing", f"{100 - computing}% waiting for data"]
-        log.info("%s: %s", current.title, ", ".join(parts + _words.figures(metrics)))
+        _line(current.title, parts + _words.figures(metrics))
 
     def close(self) -> None:
         if self._bar:

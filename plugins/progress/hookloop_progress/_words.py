@@ -1,5 +1,6 @@
 """Figures as people read them."""
 
+import re
 import sys
 from collections.abc import Mapping
 from contextlib import suppress
@@ -8,6 +9,11 @@ from typing import Any
 import torch
 
 from hookloop import map_tensors
+
+
+def printable(text: str) -> str:
+    """With control characters escaped, so that a user's name can neither break a line nor move the cursor."""
+    return re.sub(r"[\x00-\x1f\x7f-\x9f\u2028\u2029]", lambda match: ascii(match[0])[1:-1], text)
 
 
 def duration(seconds: float) -> str:

@@ -185,6 +185,13 @@ def test_the_log_of_a_stream_a_stop_and_a_forward_pass(lines):
         assert phrase in text
 
 
+def test_control_characters_in_names_are_escaped(lines):
+    name = "é\n\x1b[2J"
+    engine([0], eval_data={name: [0]}, step=lambda model, batch: {"loss": model(1.0), name: 1}).train()
+    assert all(line.isprintable() for line in lines())
+    assert [r"é\n\x1b[2J" in line for line in lines()] == [False] + [True] * 5
+
+
 def test_saving_is_no_wait_for_data(tmp_path, lines):
     clock = Clock()
 
