@@ -7,7 +7,7 @@ PINS := requirements/pinned.txt
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --constraint $(PINS)
 
-.PHONY: run test lint bench pins
+.PHONY: run test lint bench check-gpu check-gpu-packages pins
 
 run: $(VENV)/.project
 	$(BIN)/engine run --plugin amp $(ARGS)
@@ -22,6 +22,17 @@ lint: $(VENV)/.dev
 
 bench: $(VENV)/.dev
 	$(BIN)/python -m benchmarks $(ARGS)
+
+# This one sets nothing up. It takes the torch that PYTHON has, or else the virtual environment's.
+DEVICE := cuda
+HAS_TORCH = $(shell $(PYTHON) -c 'from importlib.util import find_spec; print(find_spec("torch") or "")')
+check-gpu:
+	$(if $(HAS_TORCH),$(PYTHON),$(firstword $(wildcard $(BIN)/python) $(PYTHON))) -m benchmarks.gpu --device $(DEVICE) $(ARGS)
+
+# What check-gpu needs beside torch and numpy, in pure Python, to take to a machine without a package index.
+check-gpu-packages:
+	$(PYTHON) -m pip install --constraint $(PINS) --upgrade --target build/check-gpu/packages \
+		click pluggy rich tomli-w pytest pytest-timeout
 
 # A local version, such as torch's "+cpu", names one platform's build, so it is no part of a pin.
 pins:

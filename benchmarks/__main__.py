@@ -17,6 +17,7 @@ NAMES = (
     "tiny",
     "transformer",
     "cmudict",
+    "precision",
     "scaling",
     "checkpoint",
     "compiled",
@@ -52,7 +53,7 @@ def main(names: tuple[str, ...], device: str, rounds: int | None) -> None:
 
 def _run(name: str, device: torch.device, rounds: int | None) -> None:
     torch.set_num_threads(1)
-    click.echo(f"\n## {name}\n\n{_hardware(device)}, one thread, torch {torch.__version__}")
+    click.echo(f"\n## {name}\n\n{hardware(device)}, one thread, torch {torch.__version__}")
     if name in NAMES[:3] and (missing := missing_peers()):
         click.echo(f'Not installed, so left out: {", ".join(missing)}. Install with: pip install ".[bench]"')
     start = time.monotonic()
@@ -63,9 +64,9 @@ def _run(name: str, device: torch.device, rounds: int | None) -> None:
     click.echo(f"\n{name} took {time.monotonic() - start:.0f} s")
 
 
-def _hardware(device: torch.device) -> str:
-    if device.type == "cuda":
-        return torch.cuda.get_device_name(device)
+def hardware(device: torch.device) -> str:
+    if name_of := getattr(torch.get_device_module(device), "get_device_name", None):
+        return str(name_of(device))
     facts = Path("/proc/cpuinfo")
     lines = facts.read_text().splitlines() if facts.exists() else []
     names = [line.partition(":")[2].strip() for line in lines if line.startswith("model name")]

@@ -8,7 +8,7 @@ import re
 import pytest
 import torch
 
-from benchmarks import tiny
+from benchmarks import precision, tiny
 from benchmarks.__main__ import NAMES
 from benchmarks._compare import Different, compare
 from benchmarks._contenders import hand_written, ours
@@ -20,6 +20,7 @@ SMALL = {
     "tiny": {"steps": 3},
     "transformer": {"steps": 1, "width": 64},
     "cmudict": {"path": "words.dict"},
+    "precision": {"size": precision.Size(width=16, layers=1, sequences=1, length=4, steps=1)},
     "scaling": {"steps": 5},
     "checkpoint": {"width": 8},
     "compiled": {"names": ["demo"], "backend": "eager"},

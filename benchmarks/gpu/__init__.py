@@ -1,0 +1,1 @@
+"""`make check-gpu`: the verdict of a real device, in one report."""
