@@ -9,14 +9,14 @@ import logging
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from ._api.checkpoints import Checkpoints
     from ._api.hooks import Stage, hookimpl
+    from ._api.piecewise import PiecewiseLinear
     from ._api.recipe import Mean, Recipe
     from ._api.run import Event, Run, Step
     from ._base.containers import map_tensors
     from ._base.errors import EngineError
     from ._engine import Engine
-    from ._optim.schedule import PiecewiseLinear
-    from ._persistence.checkpoints import Checkpoints
     from ._persistence.weights import load_weights
 
 __all__ = [
@@ -36,12 +36,12 @@ __all__ = [
 ]
 
 _HOMES = {
-    "Checkpoints": "_persistence.checkpoints",
+    "Checkpoints": "_api.checkpoints",
     "Engine": "_engine",
     "EngineError": "_base.errors",
     "Event": "_api.run",
     "Mean": "_api.recipe",
-    "PiecewiseLinear": "_optim.schedule",
+    "PiecewiseLinear": "_api.piecewise",
     "Recipe": "_api.recipe",
     "Run": "_api.run",
     "Stage": "_api.hooks",

@@ -1,34 +1,40 @@
-"""The engine, which puts a recipe, plugins, ranks and a run directory together."""
+"""The engine, which puts the parts together. Those for ranks and for saving are imported when needed."""
 
 from __future__ import annotations
 
 import copy
 import dataclasses
+import functools
 import os
-import types
 from collections.abc import Collection, Iterable, Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
-from torch.utils.data import DataLoader
 
-from ._api.recipe import Recipe, eval_sets
+from ._api.checkpoints import Checkpoints
+from ._api.preflight import require_trainable
+from ._api.recipe import Recipe
 from ._api.run import Event, Mode, Run
 from ._base.device import choose_device
 from ._base.errors import EngineError
-from ._distributed import process_group
-from ._distributed.strategy import start_equal
-from ._loop.batch_source import length
+from ._base.layout import Layout
+from ._base.loaders import require_iterable
+from ._base.ranks import Ranks, is_distributed
+from ._inference.evaluator import Evaluator
+from ._loop.batch_source import BatchSource
 from ._loop.epochs import Loop
-from ._optim import build
-from ._optim.gradients import parameters_of
-from ._persistence.checkpoints import Checkpoints, newest
-from ._persistence.metrics_file import Journal
-from ._persistence.run_directory import Directory
-from ._persistence.state import State
-from ._plugins.manager import Plugins
+from ._loop.rng_state import RngState
+from ._loop.seams import CheckpointStore, Strategy
+from ._optim.build import build_optimizers, check_closures, initial_settings
+from ._optim.gradients import Gradients
+from ._optim.schedule import Schedule
+from ._plugins.manager import Plugins, Trace
+
+if TYPE_CHECKING:
+    from ._persistence.run_directory import RunDirectory
+    from ._persistence.state import TrainingState
 
 
 class Engine:
@@ -37,6 +43,7 @@ class Engine:
     `plugins` are entry-point names or instances, which win over the recipe's by name. `without`
     names plugins to leave out, along with their saved state. With a `run_dir`, training saves
     there and resumes from there. `seed` is for private random streams, such as gradient noise.
+    `trace(place, owner, function)` may return a wrapper for each function that the loop will call.
     """
 
     def __init__(
@@ -49,74 +56,105 @@ class Engine:
         run_dir: str | os.PathLike[str] | None = None,
         checkpoints: Checkpoints = Checkpoints(),  # noqa: B008 (it is frozen)
         seed: int = 0,
+        trace: Trace | None = None,
     ) -> None:
         if not isinstance(recipe, Recipe):
             raise EngineError(f"the engine needs a hookloop.Recipe, not {type(recipe).__name__}")
         if not isinstance(checkpoints, Checkpoints):
             raise EngineError(f"checkpoints must be a hookloop.Checkpoints, not {checkpoints!r}")
         recipe = dataclasses.replace(recipe)  # checks fields that were assigned later, too
-        without = {without} if isinstance(without, str) else set(without)
-        path = None if run_dir is None else Path(run_dir).expanduser().absolute()
-        journal = Journal(path / "metrics.jsonl") if path else None
-        self._plugins = Plugins(recipe.plugins, plugins, without, builtin=journal)
+        self._without = {without} if isinstance(without, str) else set(without)
+        self._plugins = Plugins(recipe.plugins, plugins, self._without, trace)
 
         device = choose_device(device)
-        ranks = process_group.join(device)
+        self._ranks = ranks = join_ranks(device)
         recipe.model.to(device)
-        optimizers = build.build(recipe, device)
-        if ranks.world_size > 1:
-            start_equal(recipe.model, parameters_of(optimizers), ranks)
-        self.run = Run(
+        self.run = run = Run(
             recipe=recipe,
             model=recipe.model,
-            optimizers=optimizers,
+            optimizers=build_optimizers(recipe, device),
             device=device,
             rank=ranks.rank,
             world_size=ranks.world_size,
             seed=int(seed),
-            run_dir=path,
+            run_dir=None if run_dir is None else Path(run_dir).expanduser().absolute(),
             epochs=recipe.epochs or (None if recipe.max_updates else 1),
         )
-        self._plugins.start(self.run)
-        build.check_closures(self.run, self._plugins.transforms)
+        gradients = Gradients(run.model, run.optimizers)
+        strategy = _strategy(run, ranks, gradients)
+        self._directory = _run_directory(run, checkpoints, ranks)
+        self._plugins.start(run, builtin=self._directory and self._directory.metrics_file)
+        check_closures(run, self._plugins.transforms)
 
-        self._loop = Loop(self.run, self._plugins, ranks)
-        self._state = State(self._loop, without)
-        self._directory = (
-            Directory(path, checkpoints, self._loop, self._state, journal) if path and journal else None
+        self._schedule = Schedule(run)
+        self._source = BatchSource(run, ranks)
+        self._rng = RngState(run)
+        self._evaluator = Evaluator(run, self._plugins, ranks, gradients)
+        self._loop = Loop(
+            run,
+            self._plugins,
+            ranks,
+            strategy=strategy,
+            store=self._directory or CheckpointStore(),
+            source=self._source,
+            gradients=gradients,
+            schedule=self._schedule,
+            evaluator=self._evaluator,
         )
+        self._settings = initial_settings(run, self._schedule.schedulers)
+        self._layout = Layout.of(run.model, run.optimizers)
         self._is_open = False
-        self._has_weights = path is None
+        self._has_weights = run_dir is None
+
+    @property
+    def done(self) -> bool:
+        """Whether `train()` has nothing left to do."""
+        return self._loop.done
+
+    @contextmanager
+    def open(self) -> Iterator[None]:
+        """Refuse what could not train, then lock the run directory and resume from it.
+
+        `train()` does this itself. Enter it first to look at the resumed run, or to write into its directory.
+        """
+        with ExitStack() as stack:
+            if not self._is_open:
+                require_trainable(self.run)
+                if not self._plugins.pre_step:
+                    self._schedule.require_progress()
+                if self._directory:
+                    self._resume(self._directory, stack)
+                self._is_open = self._has_weights = True
+                stack.callback(setattr, self, "_is_open", False)
+            yield
 
     def train(self) -> list[dict[str, Any]]:
         """Train until the recipe is done or a stop is requested. Returns a dict per finished epoch."""
-        self._check_training()
-        loop, model = self._loop, self.run.model
-        with self._opened(), self._ending("train"), torch.enable_grad():
+        with self.open(), self._reporting_end("train"), torch.enable_grad():
             try:
-                if not loop.finished:
-                    if not model.training:
-                        model.train()
-                    if self._directory:
-                        self._directory.begin()
-                    self._state.enter()
-                    loop.guard.forget()
-                    loop.train(self._directory)
-                    loop.feed.suspend(failed=False)
-                    self._state.leave()
-            except BaseException:
-                loop.feed.suspend(failed=True)
-                raise
+                if not self.done:
+                    self._train()
             finally:
                 self.run._stopping = False
-        return copy.deepcopy(loop.position.history)
+        return copy.deepcopy(self._loop.history)
+
+    def _train(self) -> None:
+        if not self.run.model.training:
+            self.run.model.train()
+        if self._directory:
+            self._directory.begin()
+        self._rng.resume()
+        self._loop.train(lambda: self._state.state_dict(collective=True))
+        self._rng.suspend()
+        if self.run.world_size > 1:
+            self._state.gather_ranks()  # so that any one rank can give the whole state
 
     def evaluate(self, data: Iterable[Any]) -> dict[str, float]:
         """Each metric's sum of totals over its sum of counts, on all ranks together."""
-        _require_iterable("the data to evaluate", data)
-        self._load_weights()
-        with self._ending("eval"):
-            means = self._loop.inference.evaluate(data)
+        require_iterable("the data to evaluate", data)
+        self._require_weights()
+        with self._reporting_end("eval"):
+            means = self._evaluator.evaluate(data)
             assert means is not None
             if self._plugins.report:
                 self._plugins.report(run=self.run, event=Event("eval", "eval", dict(means)))
@@ -126,51 +164,60 @@ class Engine:
         """One dict of numpy arrays for each sequence of this rank's data."""
         if (function := self.run.recipe.forward) is None:
             raise EngineError("the recipe has no `forward` function")
-        _require_iterable("the data to forward", data)
-        self._load_weights()
+        require_iterable("the data to forward", data)
+        self._require_weights()
 
         def results() -> Iterator[dict[str, Any]]:
-            with self._ending("forward"):
-                yield from self._loop.inference.forward(data, function)
+            with self._reporting_end("forward"):
+                yield from self._evaluator.forward(data, function)
 
         return results()
 
+    def load(self, run_dir: str | os.PathLike[str], checkpoint: str = "last") -> None:
+        """Take what `evaluate` and `forward` need from a run's checkpoint. The run may be training."""
+        from ._persistence.checkpoints import find
+
+        self._state.load_for_inference(self._ranks.on_first(lambda: find(Path(run_dir), checkpoint)))
+        self._has_weights = True
+
     def state_dict(self) -> dict[str, Any]:
         """A copy of everything needed to go on."""
-        return copy.deepcopy(self._state.save())
+        return copy.deepcopy(self._state.state_dict())
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Go on from `state`. The global random streams are restored when training does."""
-        self._state.load(copy.deepcopy(state))
+        self._state.load_state_dict(copy.deepcopy(state))
         self._has_weights = True
 
-    @property
-    def _finished(self) -> bool:
-        return self._loop.finished
+    @functools.cached_property
+    def _state(self) -> TrainingState:
+        from ._persistence.parts import Counters, OptimizerStates, PluginStates
+        from ._persistence.rank_states import RankStates
+        from ._persistence.state import TrainingState
+        from ._persistence.structure import Structure
 
-    @contextmanager
-    def _opened(self) -> Iterator[None]:
-        """Hold the run directory, resumed. Entering again changes nothing."""
-        outer, self._is_open = self._is_open, True
-        try:
-            with self._directory.opened() if self._directory and not outer else nullcontext():
-                self._has_weights = True
-                yield
-        finally:
-            self._is_open = outer
+        run, structure = self.run, Structure(self.run, self._layout)
+        return TrainingState(
+            run,
+            structure=structure,
+            optimizers=OptimizerStates(run, self._schedule.schedulers, self._settings, structure),
+            plugins=PluginStates(self._plugins.by_name, self._without),
+            counters=Counters(run, lambda: self._schedule.has_progress or bool(self._plugins.pre_step)),
+            position=self._loop,
+            ranks=RankStates(run, self._ranks, self._rng, self._source, self._loop.restart_epoch),
+        )
 
-    def _load_weights(self) -> None:
-        if not self._has_weights and (path := self.run.run_dir):
-            if found := self._loop.ranks.on_first(lambda: newest(path)):
-                self._load_for_inference(found[1])
-            self._has_weights = True
+    def _resume(self, directory: RunDirectory, stack: ExitStack) -> None:
+        if stack.enter_context(directory.open(self._loop.state_dict, self._state.load_state_dict)):
+            directory.announce(self.run.global_train_step, self.run.epoch, self.done)
 
-    def _load_for_inference(self, checkpoint: dict[str, Any]) -> None:
-        self._state.load_for_inference(checkpoint)
+    def _require_weights(self) -> None:
+        if not self._has_weights and self._directory and (checkpoint := self._directory.newest()):
+            self._state.load_for_inference(checkpoint)
         self._has_weights = True
 
     @contextmanager
-    def _ending(self, mode: Mode) -> Iterator[None]:
+    def _reporting_end(self, mode: Mode) -> Iterator[None]:
         """Report the end whatever happens, without letting a second error hide the first."""
         report, event = self._plugins.report or (lambda **_: None), Event("end", mode, {})
         try:
@@ -181,41 +228,26 @@ class Engine:
             raise
         report(run=self.run, event=event)
 
-    def _check_training(self) -> None:
-        """Refuse now what would otherwise fail after hours."""
-        run, recipe = self.run, self.run.recipe
-        if recipe.train_data is None:
-            raise EngineError("the recipe has no train_data")
-        if not run.optimizers:
-            raise EngineError("the model has no parameters to train")
-        if not self._plugins.pre_step:
-            self._loop.schedule.require_progress()
-        several = (run.epochs or 1) > 1 and not recipe.max_updates
-        uses = {"train_data": (recipe.train_data, several)}
-        for name, data in eval_sets(recipe).items():
-            uses[f"eval_data {name!r}"] = (data, several or bool(recipe.eval_every))
-            if recipe.eval_every and data is recipe.train_data and _has_one_position(data):
-                raise EngineError(
-                    f"eval_data {name!r} is train_data itself, which would lose its place at each "
-                    "evaluation; make a second loader"
-                )
-        for label, (data, repeated) in uses.items():
-            _require_iterable(label, data)
-            if repeated and isinstance(data, types.GeneratorType):
-                raise EngineError(
-                    f"{label} is a generator, which would be exhausted in epoch 2 or at its second use; "
-                    "give a list, a DataLoader or an object with __iter__"
-                )
-            if run.world_size == 1 and not hasattr(data, "set_epoch") and length(data) == 0:
-                raise EngineError(f"{label} is empty: it has no batch")
+
+def join_ranks(device: torch.device) -> Ranks:
+    if not is_distributed():
+        return Ranks()
+    from ._distributed.process_group import join
+
+    return join(device)
 
 
-def _has_one_position(data: Any) -> bool:
-    if isinstance(data, DataLoader):
-        return data.persistent_workers or hasattr(data, "state_dict")
-    return isinstance(data, Iterator)
+def _strategy(run: Run, ranks: Ranks, gradients: Gradients) -> Strategy:
+    if ranks.world_size == 1:
+        return Strategy()
+    from ._distributed.strategy import DataParallel
+
+    return DataParallel(run, ranks, gradients)
 
 
-def _require_iterable(label: str, data: Any) -> None:
-    if isinstance(data, str | bytes) or not (isinstance(data, Iterable) or hasattr(data, "__getitem__")):
-        raise EngineError(f"{label} must be an iterable of batches, not {type(data).__name__}")
+def _run_directory(run: Run, checkpoints: Checkpoints, ranks: Ranks) -> RunDirectory | None:
+    if run.run_dir is None:
+        return None
+    from ._persistence.run_directory import RunDirectory
+
+    return RunDirectory(run.run_dir, checkpoints, ranks, evaluates=run.recipe.eval_data is not None)

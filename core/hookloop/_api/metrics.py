@@ -1,4 +1,4 @@
-"""Numbers that may still be on the device, and what a step function's result means."""
+"""Totals over counts, and what a step function's result means."""
 
 from __future__ import annotations
 
@@ -12,41 +12,8 @@ from torch import Tensor
 
 from .._base.containers import describe
 from .._base.errors import EngineError
+from .._base.numbers import Number, add, detached, read, scalar
 from .recipe import Mean
-
-Number = float | Tensor
-
-
-def read(values: list[Any]) -> list[Any]:
-    """The values with each scalar tensor as a Python number, in one read from the device."""
-    places, tensors, kinds = [], [], set()
-    for place, value in enumerate(values):
-        if type(value) is not float and isinstance(value, Tensor):
-            places.append(place)
-            tensors.append(value)
-            kinds.add((value.dtype, value.is_cpu))
-    if not tensors:
-        return values
-    if len(kinds) > 1:  # left to itself, `stack` would round a count to the dtype of a bfloat16 loss
-        device = next((tensor.device for tensor in tensors if not tensor.is_cpu), tensors[0].device)
-        tensors = [tensor.to(device, _widest(device)) for tensor in tensors]
-    numbers = values.copy()
-    for place, number in zip(places, torch.stack(tensors).tolist(), strict=True):
-        numbers[place] = number
-    return numbers
-
-
-def _widest(device: torch.device) -> torch.dtype:
-    return torch.float32 if device.type == "mps" else torch.float64
-
-
-def add(first: Number, second: Number) -> Number:
-    """A sum that neither reads the device nor stalls in low precision."""
-    if isinstance(first, Tensor):
-        first = first.to(_widest(first.device))
-    if isinstance(second, Tensor):
-        second = second.to(_widest(second.device))
-    return first + second
 
 
 class Sums(dict[str, tuple[Number, Number]]):
@@ -112,20 +79,6 @@ class Metrics(Mapping[str, float]):
 
     def __repr__(self) -> str:
         return repr(self.as_dict())
-
-
-def scalar(value: Any, what: str) -> Number:
-    if isinstance(value, Tensor) and value.numel() == 1:
-        return value.reshape(()) if value.ndim else value
-    if type(value) in (int, float):
-        return value  # type: ignore[no-any-return]
-    if isinstance(value, Real):  # numpy's, which neither JSON nor a checkpoint takes
-        return float(value)
-    raise EngineError(f"{what} must be a scalar, not {describe(value)}; reduce it with sum() or mean()")
-
-
-def detached(value: Number) -> Number:
-    return value.detach() if isinstance(value, Tensor) and value.requires_grad else value
 
 
 def interpret(result: Any, weight: float = 1) -> tuple[Number, Sums]:

@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
-import hashlib
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal
 
 import torch
 
+from .._base.rng import derive_seed
+
 if TYPE_CHECKING:
     from collections.abc import Callable, Mapping
     from pathlib import Path
 
-    from .._loop.window import Window
-    from .metrics import Number
+    from .._base.numbers import Number
     from .recipe import Recipe
+    from .step_log import StepLog
 
 Mode = Literal["train", "eval", "forward"]
 
@@ -61,10 +62,6 @@ class Run:
         return torch.Generator(self.device).manual_seed(derive_seed(self.seed, name, self.updates))
 
 
-def derive_seed(*parts: object) -> int:
-    return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=7).digest(), "little")
-
-
 @dataclass(eq=False, repr=False, slots=True)
 class Step:
     """One batch."""
@@ -74,7 +71,7 @@ class Step:
     """Its place in this rank's pass over the data, from 0, batches before a resume included."""
     batch: Any
     """None only for a rank that has run out of data and still takes part in the update."""
-    _window: Window
+    _log: StepLog
 
     def log(self, key: str, value: Number, *, combine: Callable[[list[float]], float] | None = None) -> None:
         """Add a number or a scalar tensor to this window's event. The last value wins.
@@ -82,18 +79,18 @@ class Step:
         In training, `combine` (say, `max`) merges the values that ranks log before the update
         is decided; it is pickled, so a lambda will not do. Without it each rank reports its own.
         """
-        self._window.log(key, value, combine)
+        self._log.log(key, value, combine)
 
     def skip(self, reason: str, *, when: bool | torch.Tensor = True) -> None:
         """Veto this window's update. A tensor `when` costs no extra read from the device."""
-        self._window.vetoes.append((reason, when))
+        self._log.veto(reason, when)
 
     def grad_norm(self) -> Number:
         """In a gradient transform, the L2 norm of all gradients as the transform found them.
 
         It is a float where the loop has already read it, and else a tensor on the device.
         """
-        return self._window.grad_norm()
+        return self._log.grad_norm()
 
 
 @dataclass(eq=False, slots=True)

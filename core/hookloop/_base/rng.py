@@ -1,7 +1,8 @@
-"""Capturing and restoring random streams, in forms that a checkpoint can hold."""
+"""Capturing and restoring RNG state, in forms that a checkpoint can hold."""
 
 from __future__ import annotations
 
+import hashlib
 import random
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,6 +14,10 @@ import torch
 from .weights_only import as_plain
 
 _GENERATORS = (torch.Generator, random.Random, np.random.Generator, np.random.RandomState)
+
+
+def derive_seed(*parts: object) -> int:
+    return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=7).digest(), "little")
 
 
 def seed_all(seed: int) -> None:

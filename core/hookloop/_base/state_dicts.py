@@ -7,18 +7,20 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from .torch_private import module_versions, set_module_versions
+
 _PARALLEL = (nn.DataParallel, nn.parallel.DistributedDataParallel)
 
 
 def plain_key(model: nn.Module, key: str) -> str:
     """`key` without the parts that wrappers add. A submodule that is merely named `module` stays."""
-    parts, holder = [], model
+    parts, holder, previous = [], model, ""
     for part in key.split("."):
+        if previous and isinstance(child := getattr(holder, previous, None), nn.Module):
+            holder = child
         if part != "_orig_mod" and not (part == "module" and isinstance(holder, _PARALLEL)):
             parts.append(part)
-        # TorchScript's `_modules` has no `get`.
-        if part in holder._modules and (child := holder._modules[part]) is not None:
-            holder = child
+        previous = part
     return ".".join(parts)
 
 
@@ -29,14 +31,14 @@ def plain_state(model: nn.Module) -> dict[str, Any]:
 def load_plain(model: nn.Module, state: dict[str, Any]) -> None:
     """Load those of the model's entries that `state` has under their plain keys."""
     own = model.state_dict()
-    names = {plain_key(model, key): key for key in [*getattr(own, "_metadata", ()), *own]}
+    names = {plain_key(model, key): key for key in [*(module_versions(own) or ()), *own]}
     model.load_state_dict(_renamed(state, lambda key: names.get(key, key)), strict=False)
 
 
 def _renamed(state: dict[str, Any], rename: Any) -> dict[str, Any]:
     renamed: Any = OrderedDict((rename(key), value) for key, value in state.items())
-    if hasattr(state, "_metadata"):  # each module's version, by which torch upgrades old weights
-        renamed._metadata = {rename(key): value for key, value in state._metadata.items()}
+    if (versions := module_versions(state)) is not None:
+        set_module_versions(renamed, {rename(key): value for key, value in versions.items()})
     return renamed  # type: ignore[no-any-return]
 
 

@@ -17,9 +17,10 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from .._base.errors import EngineError
+from .._base.torch_private import preserving_version, remove_reducer_hooks
 
 
-class Reduction:
+class AllReduce:
     def __init__(self, model: nn.Module, parameters: list[nn.Parameter]) -> None:
         self._parameters = parameters
         # DDP would move the window's gradients so far into buckets that `_settle_buckets` overwrites.
@@ -78,7 +79,7 @@ class Reduction:
     def close(self) -> None:
         for handle in self._handles:
             handle.remove()
-        self._ddp._remove_autograd_hooks()
+        remove_reducer_hooks(self._ddp)
 
 
 class _Holder(nn.Module):
@@ -102,7 +103,7 @@ def _wrap(holder: _Holder) -> DistributedDataParallel:
     # Torch 2.6 broadcasts the weights, which are equal already, and the waiting backward would mind.
     with ExitStack() as stack:
         for parameter in holder.parameters():
-            stack.enter_context(torch.autograd.grad_mode._unsafe_preserve_version_counter(parameter))
+            stack.enter_context(preserving_version(parameter))
         return DistributedDataParallel(holder, gradient_as_bucket_view=True)
 
 

@@ -14,27 +14,14 @@ import torch
 import torch.distributed as dist
 
 from .._base.errors import EngineError
+from .._base.ranks import Ranks
 
 T = TypeVar("T")
 
 _HEADER, _ROOM = 8, 1016  # bytes: a window's messages fit, so that one collective is enough
 
 
-class Ranks:
-    """A single process."""
-
-    rank, world_size = 0, 1
-
-    def gather(self, value: T) -> list[T]:
-        """Each rank's value, on every rank."""
-        return [value]
-
-    def on_first(self, function: Callable[[], T]) -> T:
-        """Call `function` on rank 0 only. Every rank gets its result or its refusal."""
-        return function()
-
-
-class Group(Ranks):
+class ProcessGroup(Ranks):
     """Several processes. Their messages go through gloo, which does not wait for a GPU."""
 
     def __init__(self) -> None:
@@ -51,7 +38,7 @@ class Group(Ranks):
     def _exchange(self, message: bytes, size: int) -> list[bytes]:
         mine = torch.from_numpy(np.frombuffer(bytearray(message.ljust(size, b"\0")), np.uint8))
         parts = [torch.empty_like(mine) for _ in range(self.world_size)]
-        with in_contact():
+        with collective_errors():
             dist.all_gather(parts, mine, self._group)
         return [part.numpy().tobytes() for part in parts]
 
@@ -62,7 +49,7 @@ class Group(Ranks):
                 outcome[0] = function()
             except EngineError as error:
                 outcome[1] = str(error)
-        with in_contact():
+        with collective_errors():
             dist.broadcast_object_list(outcome, 0, self._group, torch.device("cpu"))
         if outcome[1] is not None:
             raise EngineError(outcome[1])
@@ -70,7 +57,7 @@ class Group(Ranks):
 
 
 @contextmanager
-def in_contact() -> Iterator[None]:
+def collective_errors() -> Iterator[None]:
     """A collective fails when a peer has died. That peer's error is the one to read."""
     try:
         yield
@@ -81,18 +68,14 @@ def in_contact() -> Iterator[None]:
 
 
 def join(device: torch.device) -> Ranks:
-    """Join torchrun's process group, unless the caller has or there is none."""
-    if not dist.is_available():
-        return Ranks()
+    """Join torchrun's process group, unless the caller has."""
     if not dist.is_initialized():
-        if int(os.environ.get("WORLD_SIZE", "1")) == 1 or "RANK" not in os.environ:
-            return Ranks()
         if device.type not in ("cpu", "cuda"):
             raise EngineError(f"several ranks need cpu or cuda devices, not {device.type}")
         if device.type == "cuda":
             torch.cuda.set_device(device)
         _initialize("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo")
-    return Group() if dist.get_world_size() > 1 else Ranks()
+    return ProcessGroup() if dist.get_world_size() > 1 else Ranks()
 
 
 def _initialize(backend: str) -> None:

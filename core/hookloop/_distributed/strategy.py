@@ -1,119 +1,90 @@
 """What ranks tell each other during a window, so that they compute what one process would.
 
 Three small messages surround the one reduction of gradients: the counts before the last backward
-(`begin`), the sums and vetoes after it (`agree`), and stops and progress after `report` (`end`).
+(`_exchange_counts`), the sums and vetoes after it (`agree`), and stops and progress (`end_window`).
 """
 
 from __future__ import annotations
 
 import math
-from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from .._api.metrics import Sums, read
-from .._api.run import Run, derive_seed
+from .._api.run import Run
 from .._base.buffers import slots
 from .._base.errors import EngineError
+from .._base.numbers import read
+from .._base.ranks import Ranks
+from .._base.rng import derive_seed
+from .._loop.seams import Strategy
 from .._loop.window import Window
-from .._optim.gradients import Gradients
-from .ddp import Reduction
-from .process_group import Ranks, in_contact
+from .._optim.gradients import Gradients, parameters_of
+from .ddp import AllReduce
+from .process_group import collective_errors
 
 
-class Solo:
-    """One process, which has nobody to agree with."""
-
-    def prepare(self) -> None:
-        """Before training."""
-
-    def begin(self, window: Window, batches: int) -> int:
-        """Before the window's last backward. Returns the number of batches on all ranks."""
-        return batches
-
-    def finish(self, window: Window) -> bool:
-        """Leave the gradients of the window's mean. False if there is plainly nothing to learn from."""
-        window.correct(window.count)
-        return not window.empty
-
-    def agree(self, window: Window) -> None:
-        """Make the window's sums, norm and vetoes those of all ranks."""
-
-    def share_buffers(self) -> None:
-        """After a window."""
-
-    def end(self, stop: bool, save: bool) -> tuple[bool, bool]:
-        """Whether to stop, and whether to save."""
-        return stop, save
-
-
-class Replicas(Solo):
+class DataParallel(Strategy):
     def __init__(self, run: Run, ranks: Ranks, gradients: Gradients) -> None:
         self._run, self._ranks, self._gradients = run, ranks, gradients
-        self._reduction: Reduction | None = None
+        self._all_reduce: AllReduce | None = None
         self._buffers = slots(run.model)
         self._count = 0.0
-        self._elsewhere = 0
+        self._batches = 0
         self._unused: list[int] = []
         self._leader = 0
+        _broadcast_model(run.model, parameters_of(run.optimizers), ranks)
 
-    def prepare(self) -> None:
+    def start(self) -> None:
         self._gradients.clear()
         self._buffers = slots(self._run.model)
 
-    def begin(self, window: Window, batches: int) -> int:
+    def before_backward(self, window: Window) -> None:
+        if window.is_full:  # the last backward carries the all-reduce
+            self._exchange_counts(window)
+
+    def _exchange_counts(self, window: Window) -> None:
         (count,) = read([window.count])
         trained = [parameter for parameter in self._gradients.trained if parameter.requires_grad]
         frozen = hash(tuple([parameter.requires_grad for parameter in self._gradients.trained]))
-        sizes, counts, marks = zip(*self._ranks.gather((batches, count, frozen)), strict=True)
+        sizes, counts, marks = zip(*self._ranks.gather((window.size, count, frozen)), strict=True)
         if len(set(marks)) > 1:
             raise EngineError(
                 "the ranks train different parameters. Freeze, unfreeze and add groups in `report`, "
                 "which also runs on a rank that has run out of data"
             )
-        self._count, self._elsewhere = sum(counts), sum(sizes) - batches
+        self._count, self._batches = sum(counts), sum(sizes)
         self._leader = next((rank for rank, each in enumerate(counts if any(counts) else sizes) if each), 0)
         if 0 < self._count < math.inf:
-            if self._reduction is None or not self._reduction.covers(trained):
-                if self._reduction:
-                    self._reduction.close()
-                self._reduction = Reduction(self._run.model, trained)
-            window.settle_divisor(self._count)
-            self._reduction.arm()
-        return int(sum(sizes))
+            if self._all_reduce is None or not self._all_reduce.covers(trained):
+                if self._all_reduce:
+                    self._all_reduce.close()
+                self._all_reduce = AllReduce(self._run.model, trained)
+            window.use_common_divisor(self._count)
+            self._all_reduce.arm()
 
-    def finish(self, window: Window) -> bool:
-        self._run.global_train_step += self._elsewhere
+    def reduce(self, window: Window) -> int:
+        if not window.size:
+            self._exchange_counts(window)
         self._unused = []
-        if not (0 < self._count < math.inf and self._reduction):
-            return False
-        with in_contact():
-            self._unused = self._reduction.complete()
-        window.correct(self._count)
-        return True
+        if 0 < self._count < math.inf and self._all_reduce:
+            with collective_errors():
+                self._unused = self._all_reduce.complete()
+            window.normalize(self._count)
+        return self._batches
 
     def agree(self, window: Window) -> None:
-        window.fetch()
-        mine = (window.sums.plain(), window.logs, window.combiners, window.veto, window.norm, self._unused)
-        sums, logs, combiners, vetoes, norms, unused = zip(*self._ranks.gather(mine), strict=True)
-        window.sums = Sums()
-        for part in sums:
-            window.sums.include(part)
-        window.logs = {key: value for part in [*reversed(logs), window.logs] for key, value in part.items()}
-        for key, combine in {key: f for part in combiners for key, f in part.items()}.items():
-            window.logs[key] = combine([part[key] for part in logs if key in part])
-        window.vetoes = [(reason, True) for reason in vetoes if reason]
-        window.norm = next((norm for norm in norms if norm and not math.isfinite(norm)), norms[0])
-        if self._reduction:  # a zero in place of no gradient would still decay the weight
-            self._reduction.discard(set.intersection(*map(set, unused)))
+        summaries, unused = zip(*self._ranks.gather((window.summary(), self._unused)), strict=True)
+        window.merge(list(summaries))
+        if self._all_reduce:  # a zero in place of no gradient would still decay the weight
+            self._all_reduce.discard(set.intersection(*map(set, unused)))
 
-    def share_buffers(self) -> None:
+    def sync_buffers(self) -> None:
         """Running statistics are those of the first rank that had a loss, or else a batch."""
         broadcast([getattr(*slot) for slot in self._buffers], self._leader)
 
-    def end(self, stop: bool, save: bool) -> tuple[bool, bool]:
+    def end_window(self, stop: bool, save: bool) -> tuple[bool, bool]:
         run = self._run
         mine = (stop, save, run.epoch_continuous, run.updates)
         stops, saves, progress, updates = zip(*self._ranks.gather(mine), strict=True)
@@ -125,7 +96,7 @@ class Replicas(Solo):
         return any(stops), saves[0]
 
 
-def start_equal(model: nn.Module, extra: list[nn.Parameter], ranks: Ranks) -> None:
+def _broadcast_model(model: nn.Module, extra: list[nn.Parameter], ranks: Ranks) -> None:
     """Refuse what cannot be replicated, and give every rank the first one's weights."""
     for name, module in model.named_modules():
         if isinstance(module, nn.SyncBatchNorm | nn.parallel.DistributedDataParallel):
@@ -141,12 +112,6 @@ def start_equal(model: nn.Module, extra: list[nn.Parameter], ranks: Ranks) -> No
         broadcast([tensor], 0)
 
 
-def part_ways(run: Run) -> None:
-    """Give this rank a torch stream of its own, so that dropout differs between ranks."""
-    drawn: Any = torch.randint(2**62, (), device="cpu").item()
-    torch.manual_seed(derive_seed(drawn, run.rank, run.global_train_step))
-
-
 def broadcast(tensors: list[Tensor], source: int) -> None:
     """In one collective, as bytes, whatever their dtypes."""
     tensors = [tensor.data for tensor in tensors if tensor.numel() and tensor.layout == torch.strided]
@@ -154,7 +119,7 @@ def broadcast(tensors: list[Tensor], source: int) -> None:
         return
     pieces = [tensor.flatten().contiguous().view(torch.uint8) for tensor in tensors]
     flat = torch.cat(pieces)
-    with in_contact():
+    with collective_errors():
         dist.broadcast(flat, source)
     for tensor, piece in zip(tensors, flat.split([len(piece) for piece in pieces]), strict=True):
         tensor.copy_(piece.clone().view(tensor.dtype).view(tensor.shape))

@@ -7,31 +7,34 @@ import logging
 import math
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 from weakref import WeakSet
 
 import torch
 from torch.utils.data import DistributedSampler
 
-from .._api.metrics import Sums, interpret
+from .._api.metrics import Metrics, Sums, interpret
 from .._api.run import Event, Mode, Run, Step
+from .._api.step_log import StepLog
 from .._base import rng
 from .._base.containers import describe, mover
 from .._base.errors import EngineError
-from .._distributed.process_group import Ranks
-from .._loop.batch_source import length, set_epoch
-from .._loop.window import Window
+from .._base.loaders import length, set_epoch
+from .._base.ranks import Ranks
 from .._optim.gradients import Gradients
 from .._plugins.manager import Plugins
-from .._plugins.step_function import call, explain, is_out_of_memory, place
+from .._plugins.step_function import call_in_context, is_out_of_memory, note_batch, place
 from .rows import halves, rows
 
 log = logging.getLogger("hookloop")
 
+Take = Callable[[Step, Any, float], Sums]
+
 _ROUND = 16  # batches between two agreements of the ranks on whether to go on
 
 
-class Inference:
+class Evaluator:
     def __init__(self, run: Run, plugins: Plugins, ranks: Ranks, gradients: Gradients) -> None:
         self._run, self._plugins, self._ranks, self._gradients = run, plugins, ranks, gradients
         self._move = mover(run.device)
@@ -42,9 +45,8 @@ class Inference:
         run, sums, count = self._run, Sums(), 0
         size = _ROUND if run.world_size > 1 else 1
 
-        def take(step: Step, result: Any, weight: float) -> None:
-            if result is not None:
-                step._window.sums.include(interpret(result, weight)[1])
+        def take(step: Step, result: Any, weight: float) -> Sums:
+            return Sums() if result is None else interpret(result, weight)[1]
 
         self._warn_of_uneven_sampler(getattr(data, "sampler", None))
         with rng.undisturbed(run.device, data if name else None):
@@ -54,7 +56,7 @@ class Inference:
                 batches = iter(data)
                 for first in itertools.count(0, size):
                     for batch in itertools.islice(batches, size):
-                        sums.include(self._step("eval", count, batch, run.recipe.step, take).sums)
+                        sums.include(self._step("eval", count, batch, run.recipe.step, take))
                         count += 1
                     states = self._ranks.gather((count == first + size, run._stopping))
                     if not any(more for more, _ in states):
@@ -90,9 +92,10 @@ class Inference:
         """One dict per sequence. The caller's code runs between batches, and sees nothing changed."""
         run, ready = self._run, list[dict[str, Any]]()
 
-        def take(step: Step, result: Any, weight: float) -> None:
+        def take(step: Step, result: Any, weight: float) -> Sums:
             if result is not None:
                 ready.extend(rows(result, step.batch))
+            return Sums()
 
         streams = rng.capture(run.device)
         lengths = [length(data)] * run.world_size  # ranks do not wait for each other here
@@ -123,24 +126,24 @@ class Inference:
             for module, training in flags:
                 module.training = training
 
-    def _step(self, mode: Mode, index: int, batch: Any, function: Any, take: Any) -> Window:
+    def _step(self, mode: Mode, index: int, batch: Any, function: Any, take: Take) -> Sums:
         run, plugins = self._run, self._plugins
-        step = Step(mode, index, batch, window := Window(self._gradients))
+        step = Step(mode, index, batch, notes := StepLog(self._gradients.norm))
         try:
             step.batch = self._move(batch)
             if plugins.pre_step:
                 plugins.pre_step(run=run, step=step)
-            self._call_or_split(function, step, take, 1)
+            sums = self._call_or_split(function, step, take, 1)
         except Exception as error:
-            explain(error, run, step)
+            note_batch(error, run, step)
             raise
         if plugins.report:
-            plugins.report(run=run, event=Event("step", mode, window.metrics()))
-        return window
+            plugins.report(run=run, event=Event("step", mode, Metrics(sums, notes.values)))
+        return sums
 
-    def _call_or_split(self, function: Any, step: Step, take: Any, weight: float) -> None:
+    def _call_or_split(self, function: Any, step: Step, take: Take, weight: float) -> Sums:
         try:
-            result = call(function, self._run, self._plugins, step)
+            result = call_in_context(function, self._run, self._plugins, step)
         except Exception as error:
             if not is_out_of_memory(error):
                 raise
@@ -150,11 +153,10 @@ class Inference:
                 )
                 raise
         else:
-            take(step, result, weight)
-            return
+            return take(step, result, weight)
         # Only now, with the exception gone, is the memory of the failed attempt free.
         log.warning("out of memory in %s: splitting %s", place(self._run, step), describe(step.batch))
+        sums = Sums()
         for part, share in parts:
-            self._call_or_split(
-                function, Step(step.mode, step.index, part, step._window), take, weight * share
-            )
+            sums.include(self._call_or_split(function, replace(step, batch=part), take, weight * share))
+        return sums

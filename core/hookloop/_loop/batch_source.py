@@ -4,64 +4,28 @@ from __future__ import annotations
 
 import itertools
 import logging
-import zlib
 from collections.abc import Iterator
 from typing import Any
 
-import numpy as np
-import torch
 from torch.utils.data import DataLoader, RandomSampler
 
 from .._api.run import Run
 from .._base import rng
-from .._base.containers import leaves
 from .._base.errors import EngineError
+from .._base.loaders import fingerprint, length, set_epoch
+from .._base.ranks import Ranks
+from .._base.torch_private import end_persistent_workers
 from .._base.weights_only import why_unsafe
-from .._distributed.process_group import Ranks
 
 log = logging.getLogger("hookloop")
 
 
-def set_epoch(data: Any, epoch: int) -> None:
-    """Tell the data, or else the samplers and the dataset inside it."""
-    if hasattr(data, "set_epoch"):
-        data.set_epoch(epoch)
-        return
-    batch_sampler = getattr(data, "batch_sampler", None)
-    inner = [getattr(data, "sampler", None), batch_sampler, getattr(batch_sampler, "sampler", None)]
-    for part in {id(part): part for part in [*inner, getattr(data, "dataset", None)]}.values():
-        if part is not None and hasattr(part, "set_epoch"):
-            part.set_epoch(epoch)
-
-
-def length(data: Any) -> int | None:
-    try:
-        return len(data)
-    except Exception:  # streams raise TypeError, NotImplementedError and worse
-        return None
-
-
-def fingerprint(batch: Any) -> int:
-    checksum = 0
-    for leaf in leaves(batch):
-        if isinstance(leaf, torch.Tensor) and leaf.layout == torch.strided and not leaf.is_nested:
-            leaf = leaf.detach().cpu().flatten().clone(memory_format=torch.contiguous_format)
-            leaf = leaf.view(torch.uint8).numpy()
-        if isinstance(leaf, np.ndarray) and not leaf.dtype.hasobject:
-            checksum = zlib.crc32(leaf.tobytes(), checksum)
-        elif isinstance(leaf, str | bytes | int | float):
-            checksum = zlib.crc32(ascii(leaf).encode(), checksum)
-    return checksum
-
-
-class Feed:
+class BatchSource:
     """This rank's training batches. It never reads ahead, so its position is that of the data."""
 
     def __init__(self, run: Run, ranks: Ranks) -> None:
         self._run, self._ranks = run, ranks
-        self._data: Any = run.recipe.train_data
-        self._stateful = hasattr(self._data, "state_dict") and hasattr(self._data, "load_state_dict")
-        self._persistent = isinstance(self._data, DataLoader) and self._data.persistent_workers
+        self._use(run.recipe.train_data)
         self.index = 0
         """Batches of this pass that have been trained on."""
         self._exhausted = False
@@ -72,7 +36,14 @@ class Feed:
         """The state to go on from, while there is no pass under way that would know better."""
         self._compared = ranks.world_size == 1
 
+    def _use(self, data: Any) -> None:
+        self._data = data
+        self._stateful = hasattr(data, "state_dict") and hasattr(data, "load_state_dict")
+        self._persistent = isinstance(data, DataLoader) and data.persistent_workers
+
     def start(self) -> None:
+        if self._run.recipe.train_data is not self._data:
+            self._use(self._run.recipe.train_data)
         self._carry_over()
         set_epoch(self._data, self._run.epoch)
         self.index, self._exhausted, self._last = 0, False, None
@@ -99,6 +70,10 @@ class Feed:
             self._warn_of_duplicates(batches)
         self._compared = True
         return batches
+
+    def advance(self, count: int) -> None:
+        """So many of the batches that were taken have been trained on."""
+        self.index += count
 
     @property
     def under_way(self) -> bool:
@@ -168,7 +143,7 @@ class Feed:
     def _seek(self, saved: dict[str, Any]) -> None:
         data, self._origin = self._data, saved["origin"]
         if self._persistent and self._run.epoch == 1:
-            data._iterator = None
+            end_persistent_workers(data)
         elif self._persistent:
             self._start_workers()
         set_epoch(data, self._run.epoch)

@@ -3,44 +3,52 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
-from operator import itemgetter
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .._api.metrics import Metrics, Number, Sums, interpret, scalar
+from .._api.metrics import Metrics, Sums, interpret
+from .._api.run import Step
+from .._api.step_log import StepLog
 from .._base.errors import EngineError
+from .._base.numbers import Number
 from .._optim.gradients import Gradients
-
-_WHEN = itemgetter(1)
 
 
 class Window:
-    """What a window's steps have given so far. Outside training, each batch has its own."""
+    """`Update` makes one for each update, and calls its methods in the order in which they stand here."""
 
-    __slots__ = ("_exact", "_gradients", "_size", "combiners", "divisor", "logs", "norm", "sums", "vetoes")
+    __slots__ = ("_divisor", "_exact", "_gradients", "has_gradients", "log", "size", "steps", "sums")
 
-    def __init__(self, gradients: Gradients, size: int = 1) -> None:
+    def __init__(self, gradients: Gradients, size: int) -> None:
         self._gradients = gradients
-        self._size = size
-        self._exact = size == 1
+        self._divisor: Number | None = None
+        self._exact = size == 1  # whether the divisor is the count itself
+        self.size = size
+        """This rank's number of batches."""
+        self.steps: list[Step] = []
         self.sums = Sums()
-        self.logs: dict[str, Number] = {}
-        self.combiners: dict[str, Callable[[list[float]], float]] = {}
-        self.vetoes: list[tuple[str, Any]] = []
-        self.divisor: Number | None = None
-        self.norm: Number | None = None
+        self.log = StepLog(gradients.norm)
+        self.has_gradients = False
 
-    def log(self, key: str, value: Number, combine: Callable[[list[float]], float] | None) -> None:
-        if type(value) is not float:
-            value = scalar(value, f"the logged {key!r}")
-            if isinstance(value, Tensor):  # it is read later, and may be changed in place before then
-                value = value.detach().clone()
-        self.logs[key] = value
-        if combine:
-            self.combiners[key] = combine
+    @property
+    def count(self) -> Number:
+        return self.sums["loss"][1] if "loss" in self.sums else 0
+
+    @property
+    def is_full(self) -> bool:
+        return len(self.steps) == self.size
+
+    @property
+    def is_empty(self) -> bool:
+        """Whether there is nothing to learn from, as far as is known without reading the device."""
+        count = self.count
+        return not isinstance(count, Tensor) and not count
+
+    def new_step(self, index: int, batch: Any) -> Step:
+        self.steps.append(step := Step("train", index, batch, self.log))
+        return step
 
     def add(self, result: Any) -> Tensor | None:
         """Take in a step function's result. Returns the total to backpropagate, if there is one."""
@@ -61,61 +69,49 @@ class Window:
             )
         return None
 
-    @property
-    def count(self) -> Number:
-        return self.sums["loss"][1] if "loss" in self.sums else 0
-
-    @property
-    def empty(self) -> bool:
-        """Whether there is nothing to learn from, as far as is known without reading the device."""
-        count = self.count
-        return not isinstance(count, Tensor) and not count
+    def use_common_divisor(self, count: float) -> None:
+        """Switch to the divisor that every rank derives from their common count."""
+        common = _power_of_two(count)
+        if self._divisor is not None:
+            self._gradients.divide(common / self._divisor)
+        self._divisor, self._exact = common, False
 
     def share(self, total: Tensor) -> Tensor:
         """A batch's part of the window's mean, before the window's count is known.
 
         Dividing by a power of two near that count keeps float16 in range and loses no bit.
         """
-        if self.divisor is None:
+        if (divisor := self._divisor) is None:
             count = _nonzero(self.count)
-            self.divisor = count if self._exact else _power_of_two(count * self._size)
-        return total if not isinstance(self.divisor, Tensor) and self.divisor == 1 else total / self.divisor
+            divisor = self._divisor = count if self._exact else _power_of_two(count * self.size)
+        return total if not isinstance(divisor, Tensor) and divisor == 1 else total / divisor
 
-    def settle_divisor(self, count: float) -> None:
-        """Switch to the divisor that every rank derives from their common count."""
-        common = _power_of_two(count)
-        if self.divisor is not None:
-            self._gradients.divide(common / self.divisor)
-        self.divisor, self._exact = common, False
-
-    def correct(self, count: Number) -> None:
+    def normalize(self, count: Number) -> None:
         """Turn the gradients into those of the mean over `count`."""
-        if not self._exact and self.divisor is not None:
-            self._gradients.divide(_nonzero(count) / self.divisor)
+        self.has_gradients = isinstance(count, Tensor) or count > 0
+        if not self._exact and self._divisor is not None:
+            self._gradients.divide(_nonzero(count) / self._divisor)
 
-    def grad_norm(self) -> Number:
-        if self.norm is None:
-            self.norm = self._gradients.norm()
-        return self.norm
-
-    def fetch(self) -> None:
+    def read(self) -> None:
         """The update's one read from the device: sums, logs, vetoes and the norm."""
-        logs, vetoes = self.logs, self.vetoes
-        self.norm, *numbers = self.sums.fetch([self.norm, *logs.values(), *map(_WHEN, vetoes)])
-        logs.update(zip(logs, numbers, strict=False))
-        if vetoes:
-            self.vetoes = [(v[0], when) for v, when in zip(vetoes, numbers[len(logs) :], strict=True)]
+        self.log.take(self.sums.fetch(self.log.numbers()))
 
-    @property
-    def veto(self) -> str | None:
-        if not self.vetoes:
-            return None
-        if any(isinstance(when, Tensor) for _, when in self.vetoes):
-            self.fetch()
-        return next((reason or "skipped" for reason, when in self.vetoes if when), None)
+    def summary(self) -> tuple[Any, ...]:
+        """For the other ranks' `merge`."""
+        self.read()
+        return dict(self.sums), self.log.norm, self.log.summary()
+
+    def merge(self, summaries: list[tuple[Any, ...]]) -> None:
+        """Become the window of all ranks."""
+        sums, norms, logs = zip(*summaries, strict=True)
+        self.sums = Sums()
+        for part in sums:
+            self.sums.include(part)
+        self.log.merge(list(logs))
+        self.log.norm = next((norm for norm in norms if norm and not math.isfinite(norm)), norms[0])
 
     def metrics(self) -> Metrics:
-        return Metrics(self.sums, self.logs)
+        return Metrics(self.sums, self.log.values)
 
 
 def _nonzero(count: Number) -> Number:

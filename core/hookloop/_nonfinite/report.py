@@ -17,13 +17,13 @@ from .._base.atomic import replacing
 from .._base.containers import leaves, named_parts
 from .._base.state_dicts import plain_state
 from .._plugins.manager import Plugins
-from .._plugins.step_function import call
+from .._plugins.step_function import call_in_context
 
 
-def examine(run: Run, plugins: Plugins, steps: list[Step], streams: dict[str, Any] | None) -> list[str]:
+def find_cause(run: Run, plugins: Plugins, steps: list[Step], streams: dict[str, Any] | None) -> list[str]:
     """Lines for the error message. Failing here must not hide the error itself."""
     lines: list[str] = []
-    for action in (partial(_save, run, steps), partial(_replay, run, plugins, steps, streams)):
+    for action in (partial(_save, run, steps), partial(_find_nonfinite_module, run, plugins, steps, streams)):
         try:
             lines += action() if steps else []
         except Exception as error:
@@ -60,12 +60,14 @@ def _finite(value: Any) -> bool:
     return all(tensor.isfinite().all() for tensor in tensors)
 
 
-def _replay(run: Run, plugins: Plugins, steps: list[Step], streams: dict[str, Any] | None) -> list[str]:
+def _find_nonfinite_module(
+    run: Run, plugins: Plugins, steps: list[Step], streams: dict[str, Any] | None
+) -> list[str]:
     lines = [] if _finite([step.batch for step in steps]) else ["The batch itself has non-finite values."]
     with rng.undisturbed(run.device), _watching(run.model) as culprits:
         if streams:
             rng.restore(streams, run.device)  # the same dropout as the first time
-        results = [call(run.recipe.step, run, plugins, step) for step in steps]
+        results = [call_in_context(run.recipe.step, run, plugins, step) for step in steps]
     if culprits:
         return [*lines, f"Replayed, the first module whose output is not finite is {culprits[0]}."]
     if not _finite([interpret(result)[0] for result in results if result is not None]):

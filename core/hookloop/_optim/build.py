@@ -2,25 +2,26 @@
 
 from __future__ import annotations
 
-import sys
+import copy
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from .._api.hooks import Stage
 from .._api.recipe import Recipe
 from .._api.run import Run
+from .._base.containers import map_tensors
 from .._base.errors import EngineError
+from .._base.weights_only import as_plain
 from .._plugins.manager import Transform, requires_closure
 from .gradients import parameters_of
 
-_WRAPPER = Optimizer.profile_hook_step(lambda: None).__code__
-_GLOBALS = vars(sys.modules[Optimizer.__module__])
+RECIPE_SETTINGS = ("epochs", "max_updates", "accumulate", "eval_every", "on_nonfinite")
 
 
-def build(recipe: Recipe, device: torch.device) -> list[Optimizer]:
+def build_optimizers(recipe: Recipe, device: torch.device) -> list[Optimizer]:
     if recipe.optimizer is None:
         return _default(recipe.model, device)
     made: Any = recipe.optimizer
@@ -76,23 +77,21 @@ def check_closures(run: Run, transforms: list[Transform]) -> None:
                 )
 
 
-def step_quickly(optimizer: Optimizer) -> None:
-    """`optimizer.step()`, without torch's wrapper for hooks and the profiler while there are none.
-
-    That wrapper takes as long as a small model's whole update. Should torch rename what is
-    looked up here, the wrapper is simply called.
-    """
-    step: Any = type(optimizer).step
-    own = vars(optimizer)
-    if (
-        getattr(step, "__code__", None) is not _WRAPPER
-        or "step" in own
-        or own.get("_optimizer_step_pre_hooks", True)
-        or own.get("_optimizer_step_post_hooks", True)
-        or _GLOBALS.get("_global_optimizer_pre_hooks", True)
-        or _GLOBALS.get("_global_optimizer_post_hooks", True)
-        or getattr(torch.autograd.profiler, "_is_profiler_enabled", True)
-    ):
-        optimizer.step()
-    else:
-        step.__wrapped__(optimizer)
+def initial_settings(run: Run, schedulers: list[Any]) -> dict[str, Any]:
+    """The settings before any training has moved them."""
+    groups = [
+        [
+            {key: value for key, value in group.items() if key not in ("params", "param_names")}
+            for group in each
+        ]
+        for each in (optimizer.param_groups for optimizer in run.optimizers)
+    ]
+    settings = {
+        "recipe": {name: getattr(run.recipe, name) for name in RECIPE_SETTINGS} | {"seed": run.seed},
+        "optimizers": [type(optimizer).__name__ for optimizer in run.optimizers],
+        "groups": groups,
+        "scheduled": run.recipe.schedule is not None,
+        "schedulers": [type(scheduler).__name__ for scheduler in schedulers],
+        "scheduler_options": [scheduler.state_dict() for scheduler in schedulers],
+    }
+    return copy.deepcopy(map_tensors(Tensor.tolist, as_plain(settings)))  # type: ignore[no-any-return]

@@ -6,31 +6,25 @@ import math
 from collections.abc import Callable
 
 import torch
-from torch import Tensor
 from torch.optim import Optimizer
 
 from .._api.hooks import Stage
-from .._api.metrics import read
+from .._api.metrics import Sums
 from .._api.run import Run, Step
 from .._base.errors import EngineError
-from .._loop.window import Window
+from .._base.numbers import read
 from .._plugins.manager import Plugins, requires_closure
-from .._plugins.step_function import call, explain
 from .gradients import Gradients
 
 
 class Closure:
     def __init__(
-        self,
-        run: Run,
-        plugins: Plugins,
-        gradients: Gradients,
-        backward: Callable[[Step, Tensor], None],
-        steps: list[Step],
+        self, run: Run, plugins: Plugins, gradients: Gradients, sums: Sums, recompute: Callable[[], float]
     ) -> None:
         self._run, self._plugins, self._gradients = run, plugins, gradients
-        self._backward, self._steps = backward, steps
-        self._at_hand: Window | None = None
+        self._sums, self._recompute = sums, recompute
+        self._current = False
+        """Whether the window's loss and gradients are still those of the weights."""
 
     def step_all(self, step: Step) -> str | None:
         """Step each optimizer. Returns the reason, if the update had to be undone."""
@@ -40,7 +34,7 @@ class Closure:
         before = [parameter.detach().clone() for parameter in self._gradients.trained] if checks else []
         # A search overwrites the gradients, so it comes last; it starts afresh if weights have moved.
         for number, optimizer in enumerate(plain + searching):
-            self._at_hand = step._window if number == 0 or optimizer in plain else None
+            self._current = number == 0 or optimizer in plain
             self._step(optimizer, step, optimizer in searching)
         if not checks or all(read([parameter.isfinite().all() for parameter in self._gradients.trained])):
             return None
@@ -59,24 +53,11 @@ class Closure:
             optimizer.step()
 
     def __call__(self) -> float:
-        window, self._at_hand = self._at_hand or self._again(), None
-        return window.sums.means().get("loss", math.nan)
-
-    def _again(self) -> Window:
+        if self._current:
+            self._current = False
+            return self._sums.means().get("loss", math.nan)
         changers = sorted({t.plugin for t in self._plugins.transforms if t.stage != Stage.INSPECT})
         if changers or self._run.world_size > 1:
             beside = f"beside plugin {changers[0]!r}" if changers else "with several ranks"
             raise EngineError(f"optimizer_step called its closure again, which cannot work {beside}")
-        window = Window(self._gradients, len(self._steps))
-        self._gradients.clear()
-        with torch.enable_grad():
-            for step in self._steps:
-                try:
-                    total = window.add(call(self._run.recipe.step, self._run, self._plugins, step))
-                    if total is not None:
-                        self._backward(step, window.share(total))
-                except Exception as error:
-                    explain(error, self._run, step)
-                    raise
-        window.correct(window.count)
-        return window
+        return self._recompute()

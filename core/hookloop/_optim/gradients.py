@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from .._api.metrics import Number, read
+from .._base.numbers import Number, read
 
 _FULL = {torch.float32, torch.float64, torch.complex64, torch.complex128}
 _PIECE = 1 << 18

@@ -4,39 +4,17 @@ from __future__ import annotations
 
 import inspect
 import math
-from collections.abc import Mapping
 from numbers import Real
 from typing import Any
 
-import numpy as np
 from torch import Tensor
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from .._api.run import Run, Step
 from .._base.errors import EngineError, suggest
+from .._base.torch_private import mark_stepped
 
 _INPUTS = ("learning_rate", "epoch", "epoch_continuous", "global_train_step", "updates")
-
-
-class PiecewiseLinear:
-    """A `schedule` that needs no total number of steps.
-
-    `points` maps `epoch_continuous` to a factor of the optimizer's rate. Between them the
-    factor is interpolated, and beyond them it stays level.
-    """
-
-    def __init__(self, points: Mapping[float, float]) -> None:
-        if not points or not all(math.isfinite(x) and 0 <= y < math.inf for x, y in points.items()):
-            raise EngineError(f"PiecewiseLinear needs finite epochs with factors of 0 or more, not {points}")
-        self._epochs, self._factors = np.array(sorted(points.items()), dtype=float).T.copy()
-
-    def __call__(self, *, learning_rate: float, epoch_continuous: float | None) -> float:
-        if epoch_continuous is None:
-            raise EngineError(
-                "PiecewiseLinear needs epoch_continuous, and the length of the training data is unknown: "
-                "give the data a __len__, put seq_idx and num_seqs in its batches, or schedule by `updates`"
-            )
-        return learning_rate * float(np.interp(epoch_continuous, self._epochs, self._factors))
 
 
 class Schedule:
@@ -50,7 +28,7 @@ class Schedule:
         self.schedulers = [
             _scheduler(run, optimizer) for optimizer in run.optimizers if run.recipe.lr_scheduler
         ]
-        self.stepped = 0
+        self._stepped = 0
         """The updates that the schedulers have seen."""
         if self._function:
             for optimizer in run.optimizers:
@@ -71,15 +49,19 @@ class Schedule:
             self._run.epoch_continuous = done
         self._apply(done)
 
+    def end_epoch(self) -> None:
+        if self.has_progress:
+            self._run.epoch_continuous = float(self._run.epoch)
+
     def advance(self) -> None:
         """Catch up with the run. A second call changes nothing, so a resume can make it."""
         if self._function:
             self._apply(self._run.epoch_continuous)
-        elif self.stepped < self._run.updates:
-            self.stepped = self._run.updates
+        elif self._stepped < self._run.updates:
+            self._stepped = self._run.updates
             for scheduler in self.schedulers:
                 if not isinstance(scheduler, ReduceLROnPlateau):
-                    scheduler.optimizer._opt_called = True  # a plugin may have updated without `step`
+                    mark_stepped(scheduler.optimizer)
                     scheduler.step()
 
     def before_update(self, step: Step) -> None:
@@ -94,6 +76,12 @@ class Schedule:
         for scheduler in self.schedulers:
             if isinstance(scheduler, ReduceLROnPlateau) and losses:
                 scheduler.step(scores.get("dev/loss", losses[0]))
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"scheduled_updates": self._stepped}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._stepped = state["scheduled_updates"]
 
     def _apply(self, epoch_continuous: float | None) -> None:
         if not self._function:

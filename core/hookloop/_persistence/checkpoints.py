@@ -1,51 +1,19 @@
-"""Which checkpoints a run directory keeps, and finding a usable one."""
+"""The checkpoints in a run directory, and finding a usable one."""
 
 from __future__ import annotations
 
 import logging
 import math
 import re
-from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
-from .._base.errors import EngineError, require_int, suggest
+from .._base.errors import EngineError
 from . import archive
 
 log = logging.getLogger("hookloop")
 
 FORMAT = 1
-
-
-@dataclass(frozen=True)
-class Checkpoints:
-    """When to save, besides each epoch's end and a stop, and what to keep."""
-
-    every: int | None = None
-    """Windows between two saves."""
-    minutes: float | None = 10
-    """Time between two saves."""
-    keep_last: int = 2
-    keep_best: int = 1
-    keep_epochs: Sequence[int] = ()
-    metric: str = "dev/loss"
-    mode: Literal["min", "max"] = "min"
-
-    def __post_init__(self) -> None:
-        require_int("checkpoints.every", self.every, 1, optional=True)
-        require_int("checkpoints.keep_last", self.keep_last, 1)
-        require_int("checkpoints.keep_best", self.keep_best, 0)
-        if not isinstance(self.keep_epochs, Sequence | set | frozenset):
-            raise EngineError(f"checkpoints.keep_epochs must be a list of epochs, not {self.keep_epochs!r}")
-        for epoch in self.keep_epochs:
-            require_int("each of checkpoints.keep_epochs", epoch, 1)
-        if self.minutes is not None and not (isinstance(self.minutes, int | float) and self.minutes > 0):
-            raise EngineError(f"checkpoints.minutes must be more than 0, or None, not {self.minutes!r}")
-        if self.mode not in ("min", "max"):
-            raise EngineError(
-                f"unknown checkpoints.mode {self.mode!r}{suggest(str(self.mode), ['min', 'max'])}"
-            )
 
 
 def path_of(run_dir: Path, step: int) -> Path:

@@ -18,7 +18,7 @@ _SECONDS, _LINES = 2.0, 256  # how far the file may lag; a write for each step w
 _encode = json.JSONEncoder(allow_nan=False, ensure_ascii=False).encode
 
 
-class Journal:
+class MetricsFile:
     name = "(metrics.jsonl)"
 
     def __init__(self, path: Path) -> None:

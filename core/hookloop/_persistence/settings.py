@@ -2,41 +2,16 @@
 
 from __future__ import annotations
 
-import copy
 import logging
 from typing import Any
 
 from torch import Tensor
 
-from .._api.run import Run
-from .._base.containers import map_tensors
 from .._base.errors import EngineError
-from .._base.weights_only import as_plain
 
 log = logging.getLogger("hookloop")
 
-_FIELDS = ("epochs", "max_updates", "accumulate", "eval_every", "on_nonfinite")
 _RATES = {"lr", "initial_lr", "max_lr", "min_lr"}
-
-
-def snapshot(run: Run, schedulers: list[Any]) -> dict[str, Any]:
-    """The settings before any training has moved them."""
-    groups = [
-        [
-            {key: value for key, value in group.items() if key not in ("params", "param_names")}
-            for group in each
-        ]
-        for each in (optimizer.param_groups for optimizer in run.optimizers)
-    ]
-    settings = {
-        "recipe": {name: getattr(run.recipe, name) for name in _FIELDS} | {"seed": run.seed},
-        "optimizers": [type(optimizer).__name__ for optimizer in run.optimizers],
-        "groups": groups,
-        "scheduled": run.recipe.schedule is not None,
-        "schedulers": [type(scheduler).__name__ for scheduler in schedulers],
-        "scheduler_options": [scheduler.state_dict() for scheduler in schedulers],
-    }
-    return copy.deepcopy(map_tensors(Tensor.tolist, as_plain(settings)))  # type: ignore[no-any-return]
 
 
 def reconcile(state: dict[str, Any], now: dict[str, Any]) -> tuple[list[Any], list[Any]]:

@@ -11,15 +11,16 @@ from torch import Tensor, nn
 
 from .._api.run import Run
 from .._base.buffers import Slot, slots
+from .._base.layout import Layout
 from .._base.state_dicts import plain_key
 
 
 class Structure:
-    def __init__(self, run: Run) -> None:
+    def __init__(self, run: Run, initial: Layout) -> None:
         self._run = run
-        self._flags = {name: parameter.requires_grad for name, parameter in self._parameters().items()}
-        self._shapes = {name: _shape(getattr(*slot)) for name, slot in self._buffers().items()}
-        self._groups = [len(optimizer.param_groups) for optimizer in run.optimizers]
+        self._flags = {plain_key(run.model, name): on for name, on in initial.requires_grad.items()}
+        self._shapes = {plain_key(run.model, name): size for name, size in initial.buffer_shapes.items()}
+        self._groups = initial.groups
 
     def _parameters(self) -> dict[str, nn.Parameter]:
         model = self._run.model
@@ -30,7 +31,7 @@ class Structure:
         paths = {module: path for path, module in model.named_modules()}
         return {plain_key(model, f"{paths[s[0]]}.{s[1]}".lstrip(".")): s for s in slots(model)}
 
-    def save(self) -> dict[str, Any]:
+    def state_dict(self) -> dict[str, Any]:
         parameters, buffers = self._parameters(), self._buffers()
         names = {parameter: name for name, parameter in parameters.items()}
         flags = {name: parameter.requires_grad for name, parameter in parameters.items()}

@@ -14,7 +14,7 @@ from .._base.errors import EngineError
 from .manager import Plugins
 
 
-def call(function: Callable[[Any, Any], Any], run: Run, plugins: Plugins, step: Step) -> Any:
+def call_in_context(function: Callable[[Any, Any], Any], run: Run, plugins: Plugins, step: Step) -> Any:
     if not plugins.run_ctx:
         return function(run.model, step.batch)
     with ExitStack() as stack:
@@ -45,7 +45,7 @@ def place(run: Run, step: Step) -> str:
     return f"{where} on rank {run.rank}" if run.world_size > 1 else where
 
 
-def explain(error: BaseException, run: Run, step: Step) -> None:
+def note_batch(error: BaseException, run: Run, step: Step) -> None:
     error.add_note(f"In {place(run, step)}. The batch: {describe(step.batch)}")
     if step.mode == "train" and is_out_of_memory(error):
         error.add_note(
@@ -54,7 +54,7 @@ def explain(error: BaseException, run: Run, step: Step) -> None:
         )
 
 
-def locate(error: BaseException, run: Run) -> None:
+def note_position(error: BaseException, run: Run) -> None:
     """For what has failed between batches: an optimizer, a schedule, a hook or a loader."""
     if not isinstance(error, EngineError | KeyboardInterrupt | SystemExit) and not hasattr(
         error, "__notes__"

@@ -2,24 +2,28 @@
 
 from __future__ import annotations
 
+import copy
 import itertools
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import click
 import numpy as np
-import pluggy
 import torch
 
 from .._api.recipe import eval_sets
+from .._api.run import Run
 from .._base import containers
 from .._base.errors import EngineError
+from .._base.loaders import length, set_epoch
 from .._engine import Engine
-from .._loop.batch_source import Feed, length, set_epoch
+from .._optim.schedule import Schedule
+from .._plugins.manager import Trace
 from ..data import Batches
 from ._console import warnings_only
+from ._job import Build
 
 _SCAN_SECONDS = 10
 _CURVE_UPDATES = 1_000_000
@@ -27,16 +31,36 @@ _TRIAL_UPDATES = 2  # only the second forward has the optimizer's state beside i
 _TRIAL_BATCHES = 30  # a loss scaler may skip the first few
 
 
-def describe(engine: Engine) -> None:
-    """The engine has no run directory, and is of no use afterwards."""
-    for label, text in _lines(engine):
-        if engine.run.rank == 0:
-            click.echo(f"{label:18}{text}")
+def describe(build: Build, trace: Trace | None) -> None:
+    calls = _Calls(trace)
+    engine = build.engine(trace=calls)  # it has no run directory, and is of no use afterwards
+    with engine.open():
+        for label, text in _lines(engine, calls):
+            if engine.run.rank == 0:
+                click.echo(f"{label:18}{text}")
 
 
-def _lines(engine: Engine) -> Iterator[tuple[str, str]]:
+class _Calls:
+    """The engine's `trace`: notes who is called where, and leaves the loggers out of the trial."""
+
+    def __init__(self, inner: Trace | None) -> None:
+        self._inner = inner
+        self.all: list[tuple[str, str]] = []
+
+    def __call__(self, place: str, plugin: str, function: Callable[..., Any]) -> Callable[..., Any]:
+        self.all.append((place, plugin))
+        function = self._inner(place, plugin, function) if self._inner else function
+        if place != "report":
+            return function
+        return lambda *args: None if self._is_logger(plugin) else function(*args)
+
+    def _is_logger(self, plugin: str) -> bool:
+        """One that only hears reports would write the trial's steps among those of a real run."""
+        return {place for place, owner in self.all if owner == plugin} <= {"setup", "report"}
+
+
+def _lines(engine: Engine, calls: _Calls) -> Iterator[tuple[str, str]]:
     run, recipe = engine.run, engine.run.recipe
-    engine._check_training()
     data = recipe.train_data
     parameters = list(run.model.parameters())
     total, trained = sum(p.numel() for p in parameters), sum(p.numel() for p in parameters if p.requires_grad)
@@ -52,8 +76,8 @@ def _lines(engine: Engine) -> Iterator[tuple[str, str]]:
     yield "steps per epoch", "unknown" if steps is None else f"{batches:,} batches, {steps:,} updates"
     for name, each in {"train": data, **eval_sets(recipe)}.items():
         yield f"{name} data", _accounts(each)
-    yield from _curve(engine, steps)
-    yield from _hooks(engine)
+    yield from _curve(run, steps)
+    yield from _hooks(calls.all)
     yield "largest batch", f"{where}: {containers.describe(largest)}"
     yield "trial", _trial(engine, largest)
 
@@ -91,9 +115,14 @@ def _largest(data: Any) -> tuple[Any, str]:
     return largest, f"number {number} of {seen}"
 
 
-def _curve(engine: Engine, steps: int | None) -> Iterator[tuple[str, str]]:
-    """Play the counters through the engine's own schedule, taking every epoch to be like the first."""
-    run, recipe, schedule = engine.run, engine.run.recipe, engine._loop.schedule
+def _curve(run: Run, steps: int | None) -> Iterator[tuple[str, str]]:
+    """Play the counters through a schedule like the engine's, taking every epoch to be like the first."""
+    run, recipe = copy.copy(run), run.recipe
+    groups = [group for optimizer in run.optimizers for group in optimizer.param_groups]
+    before = [dict(group) for group in groups]
+    for group in groups:  # a new scheduler starts from the initial rate, and may write into a tensor
+        group["lr"] = copy.deepcopy(group.get("initial_lr", group.get("lr")))
+    schedule = Schedule(run)
     ends = [run.epochs * steps if run.epochs and steps else None, recipe.max_updates]
     planned = min(filter(None, ends), default=None)
     total = min(planned or 1000, _CURVE_UPDATES) if recipe.schedule or recipe.lr_scheduler else 1
@@ -105,10 +134,9 @@ def _curve(engine: Engine, steps: int | None) -> Iterator[tuple[str, str]]:
         run.epoch_continuous = None if not provided else update / steps if steps else None if update else 0.0
         schedule.advance()
         if update in shown:
-            rates[update] = [float(group["lr"]) for each in run.optimizers for group in each.param_groups]
-    run.updates = run.global_train_step = 0
-    run.epoch, run.epoch_continuous = 1, 0.0 if provided else None
-    schedule.stepped = _TRIAL_UPDATES  # the schedulers are spent, so the trial must not step them
+            rates[update] = [float(group["lr"]) for group in groups]
+    for group, values in zip(groups, before, strict=True):
+        group.update(values)
     yield (
         "learning rate",
         "constant" if total == 1 else "by update" + f", the first {total:,}" * (total != planned),
@@ -122,15 +150,10 @@ def _curve(engine: Engine, steps: int | None) -> Iterator[tuple[str, str]]:
         )
 
 
-def _hooks(engine: Engine) -> Iterator[tuple[str, str]]:
-    plugins = engine._plugins
-    for hook in ("setup", "pre_step", "run_ctx", "backward", "stages", "optimizer_step", "report"):
-        if hook == "stages":
-            for stage, transforms in itertools.groupby(plugins.transforms, lambda transform: transform.stage):
-                yield f"Stage.{stage.name}", ", ".join(transform.plugin for transform in transforms)
-            continue
-        impls = reversed(getattr(plugins.manager.hook, hook).get_hookimpls())
-        names = [impl.plugin_name + " (wrapper)" * (impl.wrapper or impl.hookwrapper) for impl in impls]
+def _hooks(calls: list[tuple[str, str]]) -> Iterator[tuple[str, str]]:
+    stages = dict.fromkeys(place for place, _ in calls if place.startswith("Stage."))
+    for hook in ("setup", "pre_step", "run_ctx", "backward", *stages, "optimizer_step", "report"):
+        names = [plugin + place.removeprefix(hook) for place, plugin in calls if place.split()[0] == hook]
         yield hook, ", ".join(names) or ("(default)" if hook in ("backward", "optimizer_step") else "-")
 
 
@@ -139,8 +162,6 @@ def _trial(engine: Engine, batch: Any) -> str:
     recipe.train_data, recipe.eval_data, recipe.eval_every = [batch] * _TRIAL_BATCHES, None, None
     recipe.max_updates, recipe.accumulate = _TRIAL_UPDATES, 1
     recipe.epochs = run.epochs = 1
-    engine._loop.feed = Feed(run, engine._loop.ranks)
-    _leave_out_loggers(engine._plugins.manager)
     began = time.perf_counter()
     with warnings_only():  # progress through this made-up epoch would mislead
         loss = engine.train()[-1].get("train/loss", math.nan)
@@ -148,10 +169,3 @@ def _trial(engine: Engine, batch: Any) -> str:
     if run.device.type == "cuda":
         text += f", peak memory {torch.cuda.max_memory_allocated(run.device) / 1e6:,.0f} MB"
     return text + (f"; {run.skipped} more were skipped" if run.skipped else "")
-
-
-def _leave_out_loggers(manager: pluggy.PluginManager) -> None:
-    """A plugin that only hears reports would write the trial's steps among those of a real run."""
-    for plugin in manager.get_plugins():
-        if {hook.name for hook in manager.get_hookcallers(plugin) or ()} <= {"setup", "report"}:
-            manager.unregister(plugin)

@@ -22,9 +22,9 @@ from ._limits import brief
 from ._options import REQUIRED, Option, Text, describe, options_of, plain, typed
 
 if TYPE_CHECKING:
+    from .._api.checkpoints import Checkpoints
     from .._api.recipe import Recipe
     from .._engine import Engine
-    from .._persistence.checkpoints import Checkpoints
 
 Command = Callable[..., Any]
 
@@ -75,9 +75,9 @@ class Build:
     """Hands each setting to its owner, and notes what every option came to."""
 
     def __init__(self, job: Job) -> None:
+        from .._api.checkpoints import Checkpoints
         from .._api.recipe import Recipe
         from .._base.rng import seed_all
-        from .._persistence.checkpoints import Checkpoints
         from .._plugins.manager import by_name
 
         config = job._config

@@ -6,17 +6,10 @@ import contextlib
 import dataclasses
 import functools
 import time
-from collections.abc import Callable, Collection, Generator, Iterator
-from typing import TYPE_CHECKING, Any
-from unittest import mock
+from collections.abc import Callable, Generator, Iterator
+from typing import Any
 
-import pluggy
-
-from .._plugins.manager import HOOKS, Plugins
 from ._console import logger
-
-if TYPE_CHECKING:
-    from .._engine import Engine
 
 Function = Callable[..., Any]
 
@@ -63,32 +56,12 @@ class _Context:
         return self.row.timed(self.inner.__exit__, *error)
 
 
-class Trace:
+class Timings:
     def __init__(self) -> None:
         self._rows: list[_Row] = []  # in the order of their first calls
 
-    def engine(self, make: Callable[[], Engine]) -> Engine:
-        """Make an engine whose plugins are timed. Its constructor already fires hooks."""
-        register = Plugins._register
-
-        def register_timed(plugins: Plugins, declined: Collection[object]) -> pluggy.PluginManager:
-            manager = register(plugins, declined)
-            for hook in HOOKS:
-                for impl in getattr(manager.hook, hook).get_hookimpls():
-                    wraps = impl.wrapper or impl.hookwrapper
-                    place = f"{hook} (wrapper)" if wraps else hook
-                    impl.function = self._timed(impl.function, place, impl.plugin_name, wraps)
-            return manager
-
-        with mock.patch.object(Plugins, "_register", register_timed):
-            engine = make()
-        for transform in engine._plugins.transforms:
-            transform.function = self._timed(
-                transform.function, f"Stage.{transform.stage.name}", transform.plugin
-            )
-        return engine
-
-    def _timed(self, function: Function, place: str, plugin: str, wraps: bool = False) -> Function:
+    def __call__(self, place: str, plugin: str, function: Function) -> Function:
+        """The engine's `trace`."""
         row = _Row(place, plugin)
 
         def call(*args: Any) -> Any:
@@ -97,14 +70,14 @@ class Trace:
                 logger.info("trace: first call of %s in %s", plugin, place)
             row.calls += 1
             result = row.timed(function, *args)
-            if wraps:
+            if place.endswith("(wrapper)"):
                 return row.around(result)
             return _Context(row, result) if place == "run_ctx" and hasattr(result, "__enter__") else result
 
         return call
 
     @contextlib.contextmanager
-    def reported(self) -> Iterator[Trace]:
+    def reported(self) -> Iterator[Timings]:
         try:
             yield self
         finally:

@@ -24,6 +24,7 @@ from ._console import BadSetting, hear_all_ranks, logger, world_size
 from ._job import Build, Job, settings_of, start, with_flags
 from ._output import writing
 from ._signals import Stop
+from ._trace import Timings
 
 if TYPE_CHECKING:
     from .._engine import Engine
@@ -63,8 +64,8 @@ def run(
         from ._dry_run import describe
 
         join_ranks(job)
-        with _engine(Build(job)) as engine:
-            describe(engine)
+        with _prepared(job) as (build, trace):
+            describe(build, trace)
         return
 
     # The margin is for the last window and the save.
@@ -75,11 +76,11 @@ def run(
         ranks = ranks or join_ranks(job)
         config.run_dir = config.run_dir or _new_run_dir(runs, config, ranks)
         engine = _train(job, config.run_dir, stop)
-        reasons = ranks.gather((stop.signal, stop.timed_out and not engine._finished))
+        reasons = ranks.gather((stop.signal, stop.timed_out and not engine.done))
         number = next((number for number, _ in reasons if number), None)
         if number or any(late for _, late in reasons):
             why = signal.Signals(number).name if number else "the time limit"
-            if not engine._finished:
+            if not engine.done:
                 command = shlex.join([*program, "run", "--run-dir", str(config.run_dir)])
                 logger.info(
                     "stopped by %s at step %d. To go on:\n%s", why, engine.run.global_train_step, command
@@ -90,38 +91,33 @@ def run(
 
 def join_ranks(job: Job) -> Any:
     """Before the recipe is built, which may ask for its rank."""
+    from .. import _engine
     from .._base.device import choose_device
-    from .._distributed import process_group
 
-    return process_group.join(choose_device(job.device))
+    return _engine.join_ranks(choose_device(job.device))
 
 
 def _train(job: Job, run_dir: Path, stop: Stop) -> Engine:
-    build = Build(job)
-    with _engine(build, run_dir=run_dir, checkpoints=build.checkpoints) as engine:
-        engine._check_training()  # a recipe that is refused leaves no directory behind
-        logger.info("run directory: %s", run_dir)
-        with engine._opened():
+    with _prepared(job) as (build, trace):
+        engine = build.engine(run_dir=run_dir, checkpoints=build.checkpoints, trace=trace)
+        with engine.open():  # a recipe that is refused leaves no directory behind
+            logger.info("run directory: %s", run_dir)
             stop.attach(engine.run)
             if engine.run.rank == 0:
-                _record(build.config, run_dir / _config.NAME, write=not engine._finished)
+                _record(build.config, run_dir / _config.NAME, write=not engine.done)
             hear_all_ranks()
             history = engine.train()
-    if history and engine._finished and "progress" not in engine._plugins.plugins:
+    if history and engine.done and "progress" not in [plugin.name for plugin in build.recipe.plugins]:
         logger.info("%s", ", ".join(f"{key} {value:.5g}" for key, value in history[-1].items()))
     return engine
 
 
 @contextlib.contextmanager
-def _engine(build: Build, **options: Any) -> Iterator[Engine]:
+def _prepared(job: Job) -> Iterator[tuple[Build, Timings | None]]:
+    build = Build(job)
     _check_dropped(build)
-    if build.config.trace:
-        from ._trace import Trace
-
-        with Trace().reported() as trace:
-            yield trace.engine(lambda: build.engine(**options))
-    else:
-        yield build.engine(**options)
+    with Timings().reported() if build.config.trace else contextlib.nullcontext() as trace:
+        yield build, trace
 
 
 def _own_settings(run_dir: Path | None) -> Config:
@@ -169,14 +165,14 @@ def _check_dropped(build: Build) -> None:
 
 def _record(config: Config, path: Path, *, write: bool) -> None:
     """Report what differs from the run's earlier settings, and keep the new ones."""
-    from .._persistence.settings import _FIELDS
+    from .._optim.build import RECIPE_SETTINGS
 
     if saved := _saved(path):
         old, new = _flat(saved), _flat(config)
         # An option that comes or goes with its plugin is no news beside that.
         for key in sorted(old.keys() & new.keys() | saved.set.keys() ^ config.set.keys()):
             before, after = (repr(side[key]) if key in side else "unset" for side in (old, new))
-            if old.get(key) != new.get(key) and key not in _FIELDS:  # the engine reports those
+            if old.get(key) != new.get(key) and key not in RECIPE_SETTINGS:  # the engine reports those
                 logger.warning("changed setting: %s was %s and is now %s", key, before, after)
     elif write and path.exists():
         copy = shutil.copy(path, path.with_suffix(f".{secrets.token_hex(2)}.toml"))

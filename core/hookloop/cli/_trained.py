@@ -150,12 +150,9 @@ def _restore(run_dir: Path, checkpoint: str, recipe: str | None, **flags: Any) -
             f"{run_dir} has no {_config.NAME}: give a run directory, or name its recipe with --recipe"
         )
     job = start(settings_of(recipe or str(run_dir)), **flags)
-    from .._persistence import checkpoints
-
     ranks = join_ranks(job)
-    saved = ranks.on_first(lambda: checkpoints.find(run_dir, checkpoint))
     engine = Build(job).engine()  # without the run directory, so this works beside a run that is training
-    engine._load_for_inference(saved)
+    engine.load(run_dir, checkpoint)
     hear_all_ranks()
     return engine, ranks
 

@@ -11,8 +11,8 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, Dataset
 
-from .._api.run import derive_seed
 from .._base.errors import EngineError
+from .._base.rng import derive_seed
 from ._items import Batch, Item, Layout
 from ._plan import Plan
 from ._rules import Rules, fill

@@ -4,7 +4,7 @@ import zlib
 from collections.abc import Iterator
 from itertools import chain, tee
 
-from .._api.run import derive_seed
+from .._base.rng import derive_seed
 from ._items import Item, Layout
 from ._plan import Accounts
 from ._reading import Reader

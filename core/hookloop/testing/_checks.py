@@ -11,7 +11,7 @@ from torch import nn
 from .._api.recipe import Mean
 from .._base.containers import map_leaves
 from .._base.rng import seed_all
-from .._plugins.manager import HOOKS
+from .._plugins.validation import HOOKS
 from . import _globals
 from ._probes import Adder, DrawWatcher, GradModeWatcher, Saboteur, Scaler
 from ._trial import (

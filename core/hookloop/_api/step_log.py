@@ -1,0 +1,73 @@
+"""What plugins say through a `Step`: logged values and vetoes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+
+from .._base.numbers import Number, read, scalar
+
+Combine = Callable[[list[float]], float]
+
+
+class StepLog:
+    """Shared by the steps of a window. Outside training, each batch has its own."""
+
+    __slots__ = ("_combiners", "_measure_norm", "_vetoes", "norm", "values")
+
+    def __init__(self, measure_norm: Callable[[], Number]) -> None:
+        self._measure_norm = measure_norm
+        self._combiners: dict[str, Combine] = {}
+        self._vetoes: list[tuple[str, Any]] = []
+        self.values: dict[str, Number] = {}
+        self.norm: Number | None = None
+        """The gradients' norm, from when it is measured until they change."""
+
+    def log(self, key: str, value: Number, combine: Combine | None = None) -> None:
+        if type(value) is not float:
+            value = scalar(value, f"the logged {key!r}")
+            if isinstance(value, Tensor):  # it is read later, and may be changed in place before then
+                value = value.detach().clone()
+        self.values[key] = value
+        if combine:
+            self._combiners[key] = combine
+
+    def veto(self, reason: str, when: bool | Tensor) -> None:
+        self._vetoes.append((reason or "skipped", when))
+
+    def first_veto(self) -> str | None:
+        if not self._vetoes:
+            return None
+        if any(isinstance(when, Tensor) for _, when in self._vetoes):
+            self.take(read(self.numbers()))
+        return next((reason for reason, when in self._vetoes if when), None)
+
+    def grad_norm(self) -> Number:
+        if self.norm is None:
+            self.norm = self._measure_norm()
+        return self.norm
+
+    def numbers(self) -> list[Any]:
+        """All that may be on the device, for a read that is shared with others. `take` gets them back."""
+        return [self.norm, *self.values.values(), *[when for _, when in self._vetoes]]
+
+    def take(self, numbers: list[Any]) -> None:
+        self.norm, *rest = numbers
+        self.values.update(zip(self.values, rest, strict=False))
+        if self._vetoes:
+            whens = rest[len(self.values) :]
+            self._vetoes = [(reason, when) for (reason, _), when in zip(self._vetoes, whens, strict=True)]
+
+    def summary(self) -> tuple[Any, ...]:
+        """For the other ranks' `merge`."""
+        return self.values, self._combiners, self.first_veto()
+
+    def merge(self, summaries: list[tuple[Any, ...]]) -> None:
+        """Take on every rank's vetoes, and the values that this rank lacks or that are to be combined."""
+        values, combiners, vetoes = zip(*summaries, strict=True)
+        self.values = {key: value for part in [*reversed(values), self.values] for key, value in part.items()}
+        for key, combine in {key: each for part in combiners for key, each in part.items()}.items():
+            self.values[key] = combine([part[key] for part in values if key in part])
+        self._vetoes = [(reason, True) for reason in vetoes if reason]

@@ -1,0 +1,29 @@
+"""Passing small values between the ranks of a job, of which there is one here."""
+
+import os
+from collections.abc import Callable
+from typing import TypeVar
+
+import torch.distributed as dist
+
+T = TypeVar("T")
+
+
+class Ranks:
+    """A single process. `_distributed.process_group` has the one for several."""
+
+    rank, world_size = 0, 1
+
+    def gather(self, value: T) -> list[T]:
+        """Each rank's value, on every rank."""
+        return [value]
+
+    def on_first(self, function: Callable[[], T]) -> T:
+        """Call `function` on rank 0 only. Every rank gets its result or its refusal."""
+        return function()
+
+
+def is_distributed() -> bool:
+    """Whether there is a process group, or a launcher that expects one."""
+    launched = int(os.environ.get("WORLD_SIZE", "1")) > 1 and "RANK" in os.environ
+    return dist.is_available() and (dist.is_initialized() or launched)

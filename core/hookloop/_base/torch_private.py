@@ -1,0 +1,57 @@
+"""Every private name of torch that the core uses, each with the reason why no public one will do."""
+
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+
+def persistent_buffers(module: nn.Module) -> dict[str, Tensor | None]:
+    """`named_buffers` leaves out those that are None, and does not say which are mere caches."""
+    caches = module._non_persistent_buffers_set
+    return {name: buffer for name, buffer in module._buffers.items() if name not in caches}
+
+
+def version(tensor: Tensor) -> int:
+    """A count of in-place changes, which tells of one without a read from the device."""
+    return tensor._version
+
+
+def preserving_version(tensor: Tensor) -> AbstractContextManager[None]:
+    """For a write that changes no value, and that a waiting backward would refuse all the same."""
+    return torch.autograd.grad_mode._unsafe_preserve_version_counter(tensor)
+
+
+def module_versions(state: Any) -> dict[str, Any] | None:
+    """What a state dict notes of each module, by which torch upgrades old weights."""
+    return getattr(state, "_metadata", None)
+
+
+def set_module_versions(state: Any, versions: dict[str, Any]) -> None:
+    state._metadata = versions
+
+
+def mark_stepped(optimizer: Any) -> None:
+    """Or a scheduler would warn of a missing `step`, when a plugin has updated without calling it."""
+    optimizer._opt_called = True
+
+
+def end_persistent_workers(loader: Any) -> None:
+    """Its next pass starts new workers, with new copies of the dataset."""
+    loader._iterator = None
+
+
+def remove_reducer_hooks(ddp: nn.parallel.DistributedDataParallel) -> None:
+    """Or a DDP that has been replaced would go on reducing until it is collected."""
+    ddp._remove_autograd_hooks()
+
+
+def dispatch_modes() -> list[Any]:
+    """The stack that a plugin must leave as it found it."""
+    return torch.utils._python_dispatch._get_current_dispatch_mode_stack()
+
+
+def function_modes() -> list[Any]:
+    """Likewise."""
+    return torch.overrides._get_current_function_mode_stack()  # type: ignore[no-any-return]
