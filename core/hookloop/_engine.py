@@ -1,4 +1,4 @@
-"""The engine, which puts the parts together. Those for ranks and for saving are imported when needed."""
+"""The engine, which puts the parts together. Those that a run may do without are imported when needed."""
 
 from __future__ import annotations
 
@@ -22,7 +22,6 @@ from ._base.errors import EngineError
 from ._base.layout import Layout
 from ._base.loaders import require_iterable
 from ._base.ranks import Ranks, is_distributed
-from ._inference.evaluator import Evaluator
 from ._loop.batch_source import BatchSource
 from ._loop.epochs import Loop
 from ._loop.rng_state import RngState
@@ -33,6 +32,7 @@ from ._optim.schedule import Schedule
 from ._plugins.manager import Plugins, Trace
 
 if TYPE_CHECKING:
+    from ._inference.evaluator import Evaluator
     from ._persistence.run_directory import RunDirectory
     from ._persistence.state import TrainingState
 
@@ -80,7 +80,7 @@ class Engine:
             run_dir=None if run_dir is None else Path(run_dir).expanduser().absolute(),
             epochs=recipe.epochs or (None if recipe.max_updates else 1),
         )
-        gradients = Gradients(run.model, run.optimizers)
+        self._gradients = gradients = Gradients(run.model, run.optimizers)
         strategy = _strategy(run, ranks, gradients)
         self._directory = _run_directory(run, checkpoints, ranks)
         self._plugins.start(run, builtin=self._directory and self._directory.metrics_file)
@@ -89,7 +89,6 @@ class Engine:
         self._schedule = Schedule(run)
         self._source = BatchSource(run, ranks)
         self._rng = RngState(run)
-        self._evaluator = Evaluator(run, self._plugins, ranks, gradients)
         self._loop = Loop(
             run,
             self._plugins,
@@ -99,7 +98,7 @@ class Engine:
             source=self._source,
             gradients=gradients,
             schedule=self._schedule,
-            evaluator=self._evaluator,
+            evaluate=lambda data, name: self._evaluator.evaluate(data, name),
         )
         self._settings = initial_settings(run, self._schedule.schedulers)
         self._layout = Layout.of(run.model, run.optimizers)
@@ -188,6 +187,12 @@ class Engine:
         """Go on from `state`. The global random streams are restored when training does."""
         self._state.load_state_dict(copy.deepcopy(state))
         self._has_weights = True
+
+    @functools.cached_property
+    def _evaluator(self) -> Evaluator:
+        from ._inference.evaluator import Evaluator
+
+        return Evaluator(self.run, self._plugins, self._ranks, self._gradients)
 
     @functools.cached_property
     def _state(self) -> TrainingState:

@@ -9,6 +9,9 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils.data import DataLoader
 
 REPOSITORY = Path(__file__).parents[2]
 CORE = REPOSITORY / "core/hookloop"
@@ -87,14 +90,14 @@ def test_only_public_names_are_used_outside_the_core(folder):
 @pytest.mark.parametrize(
     "code",
     [
-        "from hookloop._run import Run",
+        "from hookloop._api.run import Run",
         "from hookloop import _loop",
         "import hookloop.data._plan",
         "from hookloop.cli import importlib",
         "from hookloop_amp._plugin import Amp",
-        "def later(): hookloop._registry.load()",
-        "step._window.size",
-        "getattr(step, '_window')",
+        "def later(): hookloop._plugins.registry.load()",
+        "step._log.values",
+        "getattr(step, '_log')",
     ],
 )
 def test_a_trespass_is_noticed(code):
@@ -115,6 +118,59 @@ def test_the_library_knows_no_plugin_by_name():
     assert [text for text in texts if re.fullmatch(f"(hookloop[-_])?({names})([.:]\\S*)?", text)] == []
 
 
+def test_the_command_uses_the_engine_as_any_program_would():
+    attributes = [node for node in nodes(CORE / "cli") if isinstance(node, ast.Attribute)]
+    reached = {dotted(node) for node in attributes if is_private(node.attr)}
+    assert {name for name in reached if name.split(".")[-2] in ("engine", "run")} == set()
+    assert [name for name in imports(nodes(CORE)) if "mock" in name] == []
+
+
+@functools.cache
+def members_of_torch():
+    """The private attributes of the objects of torch's that we handle."""
+    layer = torch.nn.LSTM(1, 1)
+    optimizer = torch.optim.SGD(layer.parameters())
+    things = [layer, optimizer, torch.ones(1), DataLoader([]), layer.state_dict(), DistributedDataParallel]
+    return {name for thing in things for name in dir(thing) if is_private(name)} - {"_values"} | {
+        "_opt_called"
+    }
+
+
+def private_torch_names(tree):
+    """`torch._foreach_*` are documented, and `_make`, `_fields` and `_replace` are a named tuple's."""
+    attributes = [node for node in tree if isinstance(node, ast.Attribute)]
+    names = {name for name in [*imports(tree), *map(dotted, attributes)] if name.startswith("torch.")}
+    found = {name for name in names if any(map(is_private, name.split("."))) and "._foreach_" not in name}
+    others = [node for node in attributes if dotted(node.value) != "self"]
+    return found | {dotted(node) for node in others if node.attr in members_of_torch()}
+
+
+@pytest.mark.parametrize("package", [CORE, *PLUGINS], ids=lambda package: package.name)
+def test_private_names_of_torch_stay_in_one_module_of_each_package(package):
+    files = [file for file in package.rglob("*.py") if file.stem.lstrip("_") != "torch_private"]
+    assert private_torch_names(nodes(*files)) == set()
+
+
+@pytest.mark.parametrize("code", ["torch._C._nn", "from torch._dynamo import config", "tensor._version"])
+def test_a_private_name_of_torch_is_noticed(code):
+    assert private_torch_names(list(ast.walk(ast.parse(code))))
+
+
+@pytest.mark.slow
+def test_one_process_without_a_run_directory_loads_nothing_for_ranks_files_or_the_command():
+    code = """if True:
+        import sys, torch
+        from hookloop import Engine, Recipe
+        data = [torch.ones(1)]
+        step = lambda model, batch: model(batch).sum()
+        Engine(Recipe(model=torch.nn.Linear(1, 1), step=step, train_data=data, eval_data=data)).train()
+        print(*sys.modules)"""
+    loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
+    folders = {name.split(".")[1] for name in loaded.split() if name.startswith("hookloop.")}
+    assert folders == {"_engine", "_loop", "_inference", "_nonfinite", "_optim", "_plugins", "_api", "_base"}
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("module", ["hookloop", "hookloop.cli"])
 def test_importing_does_not_load_torch(module):
     code = f"import sys, {module}; print(*sys.modules)"

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils import _python_dispatch
 
 
 def persistent_buffers(module: nn.Module) -> dict[str, Tensor | None]:
@@ -47,11 +48,6 @@ def remove_reducer_hooks(ddp: nn.parallel.DistributedDataParallel) -> None:
     ddp._remove_autograd_hooks()
 
 
-def dispatch_modes() -> list[Any]:
-    """The stack that a plugin must leave as it found it."""
-    return torch.utils._python_dispatch._get_current_dispatch_mode_stack()
-
-
-def function_modes() -> list[Any]:
-    """Likewise."""
-    return torch.overrides._get_current_function_mode_stack()  # type: ignore[no-any-return]
+# How to count and how to pop the modes that a plugin under test may have left behind.
+FUNCTION_MODES = torch._C._len_torch_function_stack, torch.overrides._pop_mode
+DISPATCH_MODES = torch._C._len_torch_dispatch_stack, _python_dispatch._pop_mode

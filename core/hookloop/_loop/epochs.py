@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import math
+from collections.abc import Callable
 from typing import Any, Literal
 
 from .._api.metrics import Sums
@@ -11,7 +12,6 @@ from .._api.recipe import eval_sets
 from .._api.run import Event, Run
 from .._base.errors import EngineError
 from .._base.ranks import Ranks
-from .._inference.evaluator import Evaluator
 from .._nonfinite.check import NonfiniteCheck
 from .._optim.gradients import Gradients
 from .._optim.schedule import Schedule
@@ -37,9 +37,9 @@ class Loop:
         source: BatchSource,
         gradients: Gradients,
         schedule: Schedule,
-        evaluator: Evaluator,
+        evaluate: Callable[[Any, str], dict[str, float] | None],
     ) -> None:
-        self._run, self._plugins, self._ranks, self._evaluator = run, plugins, ranks, evaluator
+        self._run, self._plugins, self._ranks, self._evaluate_set = run, plugins, ranks, evaluate
         self._strategy, self._store, self._source, self._schedule = strategy, store, source, schedule
         self._nonfinite = NonfiniteCheck(run, plugins, ranks, gradients)
         self._update = Update(run, plugins, strategy, gradients, self._nonfinite, schedule)
@@ -132,7 +132,7 @@ class Loop:
         scores: dict[str, float] = {}
         sets = eval_sets(self._run.recipe)
         for name, data in sets.items():
-            means = self._evaluator.evaluate(data, name)
+            means = self._evaluate_set(data, name)
             if means is None:
                 return False
             scores |= {f"{name}/{key}": value for key, value in means.items()}

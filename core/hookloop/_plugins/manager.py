@@ -13,7 +13,6 @@ import pluggy
 from .._api import hooks
 from .._api.hooks import Stage
 from .._base.errors import EngineError
-from . import registry
 from .validation import hook_methods
 
 if TYPE_CHECKING:
@@ -53,6 +52,8 @@ def _name(plugin: Any) -> str:
 
 
 def _instantiate(name: str) -> Any:
+    from . import registry
+
     plugin = registry.load(name)()
     if _name(plugin) != name:
         raise EngineError(f"the entry point {name!r} gives a plugin named {plugin.name!r}; they must agree")

@@ -64,8 +64,8 @@ def run(
         from ._dry_run import describe
 
         join_ranks(job)
-        with _prepared(job) as (build, trace):
-            describe(build, trace)
+        with _prepared(job) as (build, timings):
+            describe(build, timings)
         return
 
     # The margin is for the last window and the save.

@@ -9,9 +9,9 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch.utils import _python_dispatch
 
 from .._base import rng
+from .._base.torch_private import DISPATCH_MODES, FUNCTION_MODES
 
 CPU = torch.device("cpu")
 Setting = tuple[Callable[[], Any], Callable[[Any], object]]
@@ -42,11 +42,8 @@ _SETTINGS: dict[str, Setting] = {
     "cudnn.benchmark": _attribute(torch.backends.cudnn, "benchmark"),
     "cudnn.deterministic": _attribute(torch.backends.cudnn, "deterministic"),
     "cudnn.allow_tf32": _attribute(torch.backends.cudnn, "allow_tf32"),
-    # torch has no public way to see these two stacks.
-    "the number of TorchFunctionModes": _stack(torch._C._len_torch_function_stack, torch.overrides._pop_mode),
-    "the number of TorchDispatchModes": _stack(
-        torch._C._len_torch_dispatch_stack, _python_dispatch._pop_mode
-    ),
+    "the number of TorchFunctionModes": _stack(*FUNCTION_MODES),
+    "the number of TorchDispatchModes": _stack(*DISPATCH_MODES),
     "the working directory": (os.getcwd, os.chdir),
     "sys.stdout": _attribute(sys, "stdout"),
     "sys.stderr": _attribute(sys, "stderr"),
