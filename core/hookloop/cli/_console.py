@@ -91,6 +91,7 @@ def show(error: Exception) -> None:
         # Further lines are indented, so that a name with a line break cannot pass for a message.
         parts = f"Error: {message}", *getattr(error, "__notes__", ())
         text = "\n".join(re.sub(r"\n(?! )", "\n  ", part) for part in parts)
+        text = re.sub(r"\S{1000,}", lambda word: f"{word[0][:70]}...{word[0][-20:]}", text)
     else:
         theirs = error.__traceback__
         while theirs and _is_ours(theirs.tb_frame.f_globals.get("__name__", "")):

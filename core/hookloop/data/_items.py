@@ -1,4 +1,4 @@
-"""Items: what their keys hold, checking each against the first, and padding them into a batch."""
+"""Items: what their keys hold, and checking each against the first."""
 
 from collections.abc import Iterable, Mapping
 from itertools import islice
@@ -14,7 +14,7 @@ Item = dict[str, Any]
 Batch = dict[str, Any]
 
 # numpy has no bfloat16, so its bits travel under a type of their own.
-_BFLOAT16 = np.dtype([("bfloat16", np.int16)])
+BFLOAT16 = np.dtype([("bfloat16", np.int16)])
 _ARRAYS = (np.ndarray, torch.Tensor)
 
 
@@ -28,16 +28,17 @@ class Form(NamedTuple):
 
 
 class Layout:
-    """The keys of a dataset, learnt from its first item."""
+    """The keys of a dataset, learnt from its first item. Items that we do not pad are `raw`."""
 
-    def __init__(self, items: Iterable[object], length_key: str | None) -> None:
+    def __init__(self, items: Iterable[object], length_key: str | None, raw: bool) -> None:
+        self._raw = raw
         # None stands for values that are passed on in a list: strings, and all else that is not numeric.
         self.forms: dict[str, Form | None] = {}
         self.first_lengths: dict[str, int] = {}
         undecided: list[str] = []
         # An empty list has no dtype, so a later item must tell.
-        for index, raw in enumerate(islice(items, 100)):
-            item = _mapping(raw, index)
+        for index, each in enumerate(islice(items, 100)):
+            item = _mapping(each, index)
             undecided = list(item) if index == 0 else [key for key in undecided if key in item]
             for key in undecided:
                 array = None if key == "seq_tag" else _as_array(item[key])
@@ -65,8 +66,10 @@ class Layout:
             raise EngineError(f"{option} names {key!r}, but item 0 has no array of numbers there{advice}")
 
     def check(self, raw: object, index: int) -> Item:
-        """The item with its numeric values as arrays."""
+        """The item with its numeric values as arrays. A raw one needs only its lengths."""
         given = raw if type(raw) is dict else _mapping(raw, index)
+        if self._raw:
+            return self._as_given(given, index)
         if given.keys() != self.keys:
             key = min(self.keys ^ set(given), key=str)
             if key in self.keys:
@@ -98,24 +101,15 @@ class Layout:
                 )
         return item
 
-    def collate(self, items: list[Item], num_seqs: int) -> Batch:
-        batch: Batch = {}
-        for key, form in self.forms.items():
-            values = [item[key] for item in items]
-            if form is None:
-                batch[key] = values
-            elif form.rank == 0:
-                batch[key] = _as_tensor(np.array(values, form.dtype))
-            else:
-                lengths = list(map(len, values))
-                padded = np.zeros((len(values), max(lengths), *form.frame), form.dtype)
-                for row, value in enumerate(values):
-                    padded[row, : len(value)] = value
-                batch[key] = _as_tensor(padded)
-                batch[f"{key}_len"] = _as_tensor(np.array(lengths, np.int64))
-        batch["seq_idx"] = _as_tensor(np.array([item["seq_idx"] for item in items], np.int64))
-        batch["num_seqs"] = num_seqs
-        return batch
+    def _as_given(self, given: Mapping[str, Any], index: int) -> Item:
+        for key in self.sequences:
+            try:
+                len(given[key])
+            except (KeyError, TypeError):
+                raise EngineError(
+                    f"{_name(given, index)} has no sequence under the key {key!r}, where item 0 has one"
+                ) from None
+        return dict(given)
 
 
 def _mapping(raw: object, index: int) -> Mapping[str, Any]:
@@ -133,7 +127,7 @@ def _is_empty_list(value: object) -> bool:
 def _as_array(value: object) -> NDArray[Any] | None:
     if isinstance(value, torch.Tensor):
         if value.dtype is torch.bfloat16:
-            return value.detach().view(torch.int16).numpy(force=True).view(_BFLOAT16)
+            return value.detach().view(torch.int16).numpy(force=True).view(BFLOAT16)
         return value.numpy(force=True)
     if isinstance(value, np.ndarray | np.generic):
         array = np.asarray(value)
@@ -149,16 +143,11 @@ def _as_array(value: object) -> NDArray[Any] | None:
     return array if array.dtype.kind in "biufc" else None
 
 
-def _as_tensor(array: NDArray[Any]) -> torch.Tensor:
-    if array.dtype == _BFLOAT16:
-        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
-    return torch.from_numpy(array if array.dtype.isnative else array.astype(array.dtype.newbyteorder()))
-
-
 def _name(item: Mapping[str, Any], index: int) -> str:
-    return f"item {index} ({str(item['seq_tag'])!r})" if "seq_tag" in item else f"item {index}"
+    name = f"item {index} ({str(item['seq_tag'])!r})" if "seq_tag" in item else f"item {index}"
+    return f"{name} from {item['corpus']!r}" if isinstance(item.get("corpus"), str) else name
 
 
 def _describe(dtype: np.dtype[Any], rank: int, frame: tuple[int, ...]) -> str:
     shape = ", ".join(["length", *map(str, frame)]) if rank else ""
-    return f"dtype {'bfloat16' if dtype == _BFLOAT16 else dtype}, rank {rank}, shape ({shape})"
+    return f"dtype {'bfloat16' if dtype == BFLOAT16 else dtype}, rank {rank}, shape ({shape})"

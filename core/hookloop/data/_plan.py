@@ -2,33 +2,19 @@
 
 import zlib
 from collections.abc import Iterator
-from dataclasses import dataclass
 from itertools import repeat
 
 import numpy as np
 from numpy.typing import NDArray
 
-from .._base.errors import EngineError
 from .._base.rng import derive_seed
+from .._base.errors import EngineError
+from ._accounts import Accounts
 from ._rules import Lengths, Rules, fill
 
 Ints = NDArray[np.int64]
 ORDERS = ("default", "random", "sorted", "sorted_reverse", "laplace")
 _LAPLACE_BIN = 1000
-
-
-@dataclass
-class Accounts:
-    sequences: int = 0
-    filtered: int = 0
-    oversize: int = 0
-    batches: int = 0
-    frames: int = 0
-    padded_frames: int = 0
-
-    @property
-    def padding(self) -> float:
-        return 1 - self.frames / self.padded_frames if self.padded_frames else 0.0
 
 
 def arrange(order: str, lengths: Ints, seed: int) -> Ints:
@@ -51,11 +37,25 @@ def _argsort(lengths: Ints, reverse: bool) -> Ints:
 
 
 class Plan:
-    """The batches of all ranks. A batch is a run of pieces; a piece is a sequence, or a chunk of one."""
+    """The batches of all ranks. A batch is a run of pieces; a piece is a sequence, or a chunk of one.
+
+    A `selection` holds the indices to plan with, instead of each item once. They may go round again.
+    """
 
     def __init__(
-        self, lengths: Lengths, key: str, rules: Rules, order: str, partition: int, seed: int, epoch: int
+        self,
+        lengths: Lengths,
+        key: str,
+        rules: Rules,
+        order: str,
+        partition: int,
+        seed: int,
+        epoch: int,
+        selection: Ints | None = None,
     ) -> None:
+        self.rules = rules
+        if selection is not None:
+            lengths = {each: values[selection % max(len(values), 1)] for each, values in lengths.items()}
         cycle, part = divmod(epoch - 1, partition)
         ordered = arrange(order, lengths[key], derive_seed(seed, "order", cycle))
         # Filtering comes first, so that sub-epochs are even and the last seq_idx is num_seqs - 1.
@@ -72,6 +72,8 @@ class Plan:
         stretch = (len(ordered) if part == partition - 1 else edges[stop]) - (edges[first] if part else 0)
 
         pieces = {each: lengths[each].take(self.indices) for each in lengths}
+        if selection is not None:
+            self.indices = selection[self.indices]
         self.seq_idx = np.arange(len(self.indices))
         self.chunk_numbers: Ints | None = None
         if rules.chunk:
@@ -87,6 +89,7 @@ class Plan:
         self.starts = np.concatenate([[0], np.cumsum(counts)])
         longest = np.maximum.reduceat(pieces[key], self.starts[:-1])
         self.shapes: list[tuple[int, int]] = list(zip(counts.tolist(), longest.tolist(), strict=True))
+        self.frames = np.add.reduceat(pieces[key], self.starts[:-1])
         self.checksum = zlib.crc32(self.starts.data, zlib.crc32(self.indices.data, derive_seed(seed)))
         self.accounts = Accounts(
             sequences=len(self.indices),
@@ -96,6 +99,8 @@ class Plan:
             frames=int(pieces[key].sum()),
             padded_frames=int(counts @ longest),
         )
+        self.counted: Accounts | None = None
+        """The accounts of the batches as they really are, once those are known."""
 
     def pieces(self, number: int) -> Iterator[tuple[int, int, int, int | None]]:
         """For each piece of a batch: seq_idx, the dataset's index, and the slice of its chunks."""

@@ -1,23 +1,49 @@
 """Reading the dataset, here or in workers, with random streams of each item's own."""
 
 import random
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from itertools import count
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 import torch
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import DataLoader, Dataset, IterableDataset
 
-from .._base.errors import EngineError
 from .._base.rng import derive_seed
+from .._base.errors import EngineError
+from ._accounts import Tally
+from ._collation import Collator
 from ._items import Batch, Item, Layout
 from ._plan import Plan
-from ._rules import Rules, fill
+from ._rules import fill
 
 T = TypeVar("T")
+
+
+def size_of(dataset: Any) -> int | None:
+    try:
+        return len(dataset)
+    except Exception:
+        return None
+
+
+def is_indexable(dataset: Any) -> bool:
+    if isinstance(dataset, Mapping) and 0 not in dataset:
+        raise EngineError(f"the dataset must hold items, but is a mapping with the keys {list(dataset)[:5]}")
+    if isinstance(dataset, str) or not (hasattr(dataset, "__getitem__") or isinstance(dataset, Iterable)):
+        raise EngineError(f"the dataset must be indexable or iterable, not a {type(dataset).__name__}")
+    indexing = hasattr(dataset, "__getitem__") and not isinstance(dataset, IterableDataset)
+    return indexing and size_of(dataset) is not None
+
+
+def _seed(*parts: object) -> None:
+    seed = derive_seed(*parts)
+    random.seed(seed)
+    # The two share an algorithm and would draw the same bits from the same seed.
+    np.random.seed(seed % 2**32)
+    torch.default_generator.manual_seed(seed >> 24)
 
 
 @contextmanager
@@ -31,6 +57,11 @@ def _generators_kept() -> Iterator[None]:
         torch.set_rng_state(cpu)
 
 
+class Loaded(NamedTuple):
+    parts: list[Batch]
+    tally: Tally
+
+
 class Reader:
     """The dataset as it is in one epoch. `read` and `stream` belong inside `guard()`."""
 
@@ -42,11 +73,7 @@ class Reader:
         self._held: tuple[int, Item] | None = None
 
     def _seeded(self, index: int, function: Callable[..., T], *args: object) -> T:
-        seed = derive_seed(self.seed, self.epoch, index)
-        random.seed(seed)
-        # The two share an algorithm and would draw the same bits from the same seed.
-        np.random.seed(seed % 2**32)
-        torch.default_generator.manual_seed(seed >> 24)
+        _seed(self.seed, self.epoch, index)
         try:
             return function(*args)
         except Exception as error:
@@ -64,9 +91,18 @@ class Reader:
                 return
             yield item
 
-    def load(self, layout: Layout, rules: Rules, plan: Plan, number: int) -> list[Batch]:
+    def collate(self, collator: Collator, items: list[Item], num_seqs: int, *number: int) -> Batch:
+        """The user's function may draw random numbers, as for masking. They go by the batch's `number`."""
+        if collator.function is None:
+            return collator(items, num_seqs)
+        with _generators_kept():
+            _seed(self.seed, self.epoch, "collate", *number)
+            return collator(items, num_seqs)
+
+    def load(self, layout: Layout, collator: Collator, plan: Plan, number: int) -> Loaded:
         """A planned batch: one batch, unless its items' lengths are not those that the plan went by."""
         pieces: list[Item] = []
+        rules, tally = plan.rules, Tally()
         with self.guard():
             for seq_idx, index, first, stop in plan.pieces(number):
                 if self._held is None or self._held[0] != index:  # a long recording spans many batches
@@ -78,17 +114,28 @@ class Reader:
             len(pieces) * max([len(piece[key]) for piece in pieces]) <= budget
             for key, budget in rules.max_frames.items()
         )
-        groups = [pieces] if fits else fill((rules.room_of(piece), piece) for piece in pieces)
-        return [layout.collate(group, len(plan.indices)) for group in groups]
+        groups = [pieces]
+        if not fits:
+            rooms = [(rules.room_of(piece), piece) for piece in pieces]
+            groups = list(fill(rooms))
+            tally.oversize_sequences = {piece["seq_idx"] for room, piece in rooms if room == 0}
+        if (key := layout.length_key) is None:  # only supplied lengths can tell
+            (count, longest), frames = plan.shapes[number], int(plan.frames[number])
+            tally = Tally(batches=1, frames=frames, padded_frames=count * longest)
+        else:
+            for group in groups:
+                tally.add_batch([len(piece[key]) for piece in group])
+        size = len(plan.indices)
+        return Loaded([self.collate(collator, each, size, number, n) for n, each in enumerate(groups)], tally)
 
 
 @dataclass
 class _Jobs(Dataset[Any], Generic[T]):
-    function: Callable[[int], T]
+    function: Callable[[Any], T]
 
-    def __getitem__(self, index: int) -> T | EngineError:
+    def __getitem__(self, job: Any) -> T | EngineError:
         try:
-            return self.function(index)
+            return self.function(job)
         except EngineError as error:  # DataLoader would bury the message in the worker's traceback
             return error
 
@@ -98,17 +145,17 @@ def _unchanged(result: T) -> T:
 
 
 def map_in_order(
-    function: Callable[[int], T], numbers: range, workers: int, pin: bool = False
-) -> Iterator[T]:
-    if not (workers or pin) or not numbers:
-        yield from map(function, numbers)
+    function: Callable[[Any], T], jobs: Iterable[Any], workers: int, pin: bool = False
+) -> Generator[T, None, None]:
+    if not (workers or pin) or not jobs:
+        yield from map(function, jobs)
         return
     # With a generator of its own, DataLoader does not draw its base seed from the global one.
     for result in DataLoader(
         _Jobs(function),
         batch_size=None,
-        sampler=numbers,
-        num_workers=min(workers, len(numbers)),
+        sampler=jobs,
+        num_workers=workers,
         collate_fn=_unchanged,
         pin_memory=pin,
         generator=torch.Generator(),

@@ -3,7 +3,7 @@
 import logging
 import sys
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 import numpy as np
@@ -77,6 +77,11 @@ class Rules:
         if chunks and max(chunks.values()) - min(chunks.values()) > 1:
             log.warning("item 0's keys give these numbers of chunks, so they will not line up: %s", chunks)
         return rules
+
+    def with_budget(self, max_frames: dict[str, int]) -> "Rules":
+        """Spelt-out rules with another budget for the same keys."""
+        spelt = {key: max_frames.get(key) or max_frames[EVERY] for key in self.max_frames}
+        return replace(self, max_frames=spelt)
 
     def admits(self, lengths: Lengths) -> Any:
         admitted = True

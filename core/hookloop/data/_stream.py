@@ -5,8 +5,9 @@ from collections.abc import Iterator
 from itertools import chain, tee
 
 from .._base.rng import derive_seed
-from ._items import Item, Layout
-from ._plan import Accounts
+from ._accounts import Accounts
+from ._collation import Collation, Collator
+from ._items import Batch, Item, Layout
 from ._reading import Reader
 from ._rules import Rules, fill
 
@@ -14,32 +15,34 @@ from ._rules import Rules, fill
 class Stream:
     """One reading of the dataset, grouped into the batches of all ranks."""
 
-    def __init__(self, reader: Reader, rules: Rules, length_key: str | None) -> None:
+    def __init__(self, reader: Reader, rules: Rules, length_key: str | None, collation: Collation) -> None:
         self.accounts = Accounts()
         self.checksum = derive_seed(reader.seed) % 2**32
-        self._guard = reader.guard
+        self._reader, self._collation = reader, collation
         self._groups = self._group(reader.stream(), rules, length_key)
 
     def __iter__(self) -> "Stream":
         return self
 
     def __next__(self) -> list[Item]:
-        with self._guard():
+        with self._reader.guard():
             return next(self._groups)
+
+    def collate(self, latest: list[Item], num_seqs: int) -> Batch:
+        return self._reader.collate(self._collator, latest, num_seqs, self.accounts.batches - 1, 0)
 
     def _group(self, items: Iterator[object], rules: Rules, length_key: str | None) -> Iterator[list[Item]]:
         try:
             items, ahead = tee(chain([next(items)], items))
         except StopIteration:
             return
-        self.layout = Layout(ahead, length_key)
+        self.layout = Layout(ahead, length_key, raw=self._collation.function is not None)
+        self._collator = Collator(self._collation, self.layout)
         del ahead  # or tee would keep every item for it
         key = self.layout.length_key
         for group in fill(self._pieces(items, rules.for_layout(self.layout))):
             lengths = [1 if key is None else len(piece[key]) for piece in group]
-            self.accounts.batches += 1
-            self.accounts.frames += sum(lengths)
-            self.accounts.padded_frames += len(lengths) * max(lengths)
+            self.accounts.add_batch(lengths)
             self.checksum = zlib.crc32(repr(lengths).encode(), self.checksum)
             yield group
 

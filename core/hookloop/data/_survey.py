@@ -1,7 +1,9 @@
-"""The keys and lengths of an indexable dataset: supplied, or else read once."""
+"""The keys and lengths of an indexable dataset: supplied, kept from an earlier start, or read once."""
 
 import logging
-from collections.abc import Mapping, Sequence
+import time
+from collections.abc import Generator, Iterator, Mapping, Sequence
+from contextlib import closing
 from functools import partial
 from typing import Any
 
@@ -10,14 +12,18 @@ import torch
 from numpy.typing import NDArray
 
 from .._base.errors import EngineError
+from ._collation import Collation, Collator
 from ._items import Layout
+from ._lengths_file import LengthsFile
 from ._plan import Ints
 from ._reading import Reader, map_in_order
 from ._rules import EVERY, Rules
 
 log = logging.getLogger("hookloop.data")
 Counts = Sequence[int] | NDArray[Any] | torch.Tensor
-_BLOCK = 256
+_LARGEST_BLOCK, _BLOCK_SECONDS = 256, 0.05
+_SAVE_SECONDS = 60
+_MOST_PROBED = 64
 
 
 def check_lengths(lengths: Counts | Mapping[str, Counts] | None, dataset: Any) -> dict[str, Ints]:
@@ -38,7 +44,7 @@ def check_lengths(lengths: Counts | Mapping[str, Counts] | None, dataset: Any) -
 
 
 class Survey:
-    """What planning needs to know: the layout, the rules for its keys, and their lengths."""
+    """What planning needs to know: the layout, the rules for its keys, and after `measure` their lengths."""
 
     def __init__(
         self,
@@ -47,13 +53,18 @@ class Survey:
         order: str,
         length_key: str | None,
         given: dict[str, Ints],
-        workers: int,
+        collation: Collation,
     ) -> None:
-        self.size = len(reader.dataset)
+        self.size, self.epoch, self._reader = len(reader.dataset), reader.epoch, reader
+        self._incomplete = False
+        self._measured: dict[str, Ints] = {}
+        self._source: LengthsFile | None = None
         if not self.size:
             rules, length_key, given = Rules(None, {}, {}, {}, {}), None, {}
         with reader.guard():
-            self.layout = layout = Layout(map(reader.read, range(self.size)), length_key)
+            items = map(reader.read, range(self.size))
+            self.layout = layout = Layout(items, length_key, raw=collation.function is not None)
+        self.collator = Collator(collation, layout)
         self.rules = rules.for_layout(layout)
         for key in given.keys() - {EVERY}:
             layout.require("lengths", key)
@@ -75,18 +86,104 @@ class Survey:
             key for key in self.rules.max_frames if key in rules.max_frames or first[key] > first[self.key]
         }
         if missing := sorted(needed - self.lengths.keys()):
+            self._incomplete = True
             if given:
                 log.warning(
                     "reading every item for the lengths of %s; `lengths` can be a dict by key", missing
                 )
-            blocks = map_in_order(partial(_measure, reader, layout), range(0, self.size, _BLOCK), workers)
-            measured = np.ascontiguousarray(np.concatenate(list(blocks)).T)
-            self.lengths = dict(zip(layout.sequences, measured, strict=True)) | self.lengths
+
+    def measure(self, workers: int, file: LengthsFile | None) -> Iterator[bool]:
+        """Read the lengths that are missing. Yields often: True if what was just read is being kept."""
+        if not self._incomplete:
+            return
+        layout, epoch = self.layout, self._reader.epoch
+        file = None if self._reader.plain else file  # a list is in memory, where nothing is gained
+        subject = f"{self.size} items with {layout.sequences}, seed {self._reader.seed}"
+        rows = np.zeros((self.size, len(layout.sequences)), np.int64)
+        done = saved = 0
+        if file and (found := file.load(epoch)):
+            if found[0] == subject and (yield from self._probe(found[1])):
+                done = saved = len(found[1])
+                rows[:done], self._source = found[1], file
+            elif file.writes:
+                log.warning("the data has changed since %s was written; measuring it again", file.path)
+        blocks, due = _Blocks(done, self.size), time.monotonic() + _SAVE_SECONDS
+        job = partial(_measure, self._reader, layout)
+        try:
+            with closing(map_in_order(job, blocks, min(workers, self.size - done))) as results:
+                for block, seconds in results:
+                    blocks.adapt(len(block), seconds)
+                    rows[done : done + len(block)], done = block, done + len(block)
+                    if file and time.monotonic() > due:  # a job may be killed without warning
+                        file.save(epoch, subject, rows[:done])
+                        saved, due = done, time.monotonic() + _SAVE_SECONDS
+                    if done < self.size:
+                        yield file is not None and file.writes
+        finally:
+            if file and done > saved:
+                file.save(epoch, subject, rows[:done])
+        self._measured = dict(zip(layout.sequences, np.ascontiguousarray(rows.T), strict=True))
+        self.lengths = self._measured | self.lengths
+
+    def _probe(self, rows: Ints) -> Generator[bool, None, bool]:
+        """Whether a few items, from the first to the last, have these lengths."""
+        for index in _spread(len(rows)):
+            if not np.array_equal(_measure(self._reader, self.layout, [index])[0][0], rows[index]):
+                return False
+            yield False
+        return True
+
+    def differs(self, reader: Reader, indices: Sequence[int] | None = None) -> bool:
+        """Whether these items, or else a few from all over, have other lengths than were measured."""
+        indices = _spread(self.size) if indices is None else [index % self.size for index in indices]
+        if not self._measured:
+            return False
+        expected = np.transpose([each[indices] for each in self._measured.values()])
+        return not np.array_equal(_measure(reader, self.layout, indices)[0], expected)
+
+    @property
+    def from_file(self) -> bool:
+        return self._source is not None
+
+    def recheck(self, indices: Sequence[int]) -> None:
+        """Items were not as planned. Unless that is augmentation, the probe of the file missed a change."""
+        if self._source and self.differs(self._reader, indices):
+            log.warning(
+                "the data has changed since %s was written. The budget still holds, but ordering and filters "
+                "go by the old lengths until the next start, which measures them again",
+                self._source.path,
+            )
+            self._source.discard()
+            self._source = None
 
 
-def _measure(reader: Reader, layout: Layout, start: int) -> Ints:
-    """The lengths of a block of items: a row for each, a column for each sequence key."""
+def _spread(size: int) -> list[int]:
+    count = min(2 + size // 16, _MOST_PROBED, size)
+    return [number * (size - 1) // max(count - 1, 1) for number in range(count)]
+
+
+class _Blocks:
+    """Ranges of items that take a moment each, however slow the dataset is, so that a stop is heard."""
+
+    def __init__(self, start: int, stop: int) -> None:
+        self._start, self._stop, self._size = start, stop, 1
+
+    def __iter__(self) -> Iterator[range]:
+        start = self._start
+        while start < self._stop:
+            block = range(start, min(start + self._size, self._stop))
+            start = block.stop
+            yield block
+
+    def adapt(self, size: int, seconds: float) -> None:
+        fitting = int(size * _BLOCK_SECONDS / max(seconds, 1e-9))
+        self._size = max(min(fitting, 2 * self._size, _LARGEST_BLOCK), 1)
+
+
+def _measure(reader: Reader, layout: Layout, indices: Sequence[int]) -> tuple[Ints, float]:
+    """A row of lengths for each item, a column for each sequence key; and the seconds that it took."""
+    began = time.monotonic()
     with reader.guard():
-        indices = range(start, min(start + _BLOCK, len(reader.dataset)))
         items = (layout.check(reader.read(index), index) for index in indices)
-        return np.array([[len(item[key]) for key in layout.sequences] for item in items], np.int64)
+        rows = np.array([[len(item[key]) for key in layout.sequences] for item in items], np.int64)
+    return rows, time.monotonic() - began

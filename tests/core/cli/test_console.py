@@ -41,6 +41,10 @@ def test_a_file_without_permission_is_one_line(tmp_path, closed):
     assert done.returncode == 1 and line.startswith("Error: ") and line.endswith("Permission denied")
 
 
+def test_an_absurdly_long_name_is_cut_short():
+    assert len(refusal("run", "x" * 5000 + ".py", status=1)) < 200
+
+
 def test_a_file_that_the_recipe_cannot_open_keeps_its_traceback(tmp_path):
     recipe = write_recipe(tmp_path, "def recipe(): open('no such corpus')")
     assert "tiny.py" in engine("run", recipe, "--run-dir", tmp_path / "run", status=1).output

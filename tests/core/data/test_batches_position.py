@@ -166,7 +166,7 @@ def test_errors_from_workers_name_the_item(lengths):
 
 def test_what_goes_to_workers_can_be_pickled():
     batches = KINDS["chunks"]()
-    assert plain(pickle.loads(pickle.dumps(batches._loader()))(1)) == plain([batches._batch(1)])
+    assert plain(pickle.loads(pickle.dumps(batches._loader()))(1).parts) == plain([batches._batch(1)])
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -305,3 +305,24 @@ def test_another_number_of_ranks_gets_exactly_the_rest(kind, as_rank, caplog):
         rest += plain(batches)
     assert sorted(rest, key=lambda batch: batch["seq_idx"]) == whole[4:]
     assert "not exact" not in caplog.text
+
+
+@pytest.mark.parametrize("kind", ["laplace", "stream", "stretched"])
+@pytest.mark.parametrize(("before", "after"), [(3, 2), (2, 5), (4, 1)])
+def test_the_positions_of_all_ranks_make_those_of_another_number(kind, before, after, as_rank, caplog):
+    whole = plain(KINDS[kind]())
+    for windows in range(len(whole) // before + 2):
+        caplog.clear()
+        seen, states = [], []
+        for rank in range(before):
+            as_rank(rank, before)
+            seen += plain(islice(batches := KINDS[kind](), windows))
+            states.append(saved(batches))
+        for rank in range(after):
+            as_rank(rank, after)
+            batches = KINDS[kind]()
+            batches.load_state_dict(batches._hookloop_regroup(states)[0])
+            seen += plain(batches)
+        assert all(batch in seen for batch in whole) and "not exact" not in caplog.text
+        assert (len(seen) > len(whole)) == ("come again" in caplog.text)
+        assert kind == "stretched" or len(seen) == len(whole)

@@ -1,0 +1,52 @@
+"""Long work that data does before an epoch, such as measuring lengths, in a way that hears a stop.
+
+Data opts in with a generator `_hookloop_prepare(epoch, path)`. It may keep its results at `path`,
+which is None without a run directory. It yields often: True when it has new results and keeps them.
+"""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Generator
+from contextlib import closing
+from typing import Any
+from urllib.parse import quote
+
+from .._api.recipe import eval_sets
+from .._api.run import Run
+from .._base import rng
+from .._base.ranks import Ranks
+
+_ROUND_SECONDS = 0.1  # between two agreements of the ranks on whether to go on
+
+
+def prepare_data(run: Run, ranks: Ranks, epoch: int) -> bool:
+    """Prepare the data for training and for evaluation. False when a stop cuts that short."""
+    with closing(_work(run, epoch)) as work:
+        try:
+            while True:
+                states = ranks.gather((_one_round(run, work), run._stopping))
+                if all(done for done, _ in states):
+                    return True
+                if any(stop for _, stop in states):
+                    return False
+        finally:
+            run._preparing = False
+
+
+def _one_round(run: Run, work: Generator[bool, None, None]) -> bool:
+    until = time.monotonic() + _ROUND_SECONDS
+    for kept in work:
+        if run._stopping or time.monotonic() > until:
+            run._preparing |= kept
+            return False
+    return True
+
+
+def _work(run: Run, epoch: int) -> Generator[bool, None, None]:
+    sets: dict[str, Any] = {"train": run.recipe.train_data, **eval_sets(run.recipe)}
+    for name, data in sets.items():
+        if hasattr(data, "_hookloop_prepare"):
+            path = run.run_dir and run.run_dir / "lengths" / f"{quote(str(name), safe='', errors='replace')}.npz"
+            with rng.undisturbed(run.device):  # a resumed run prepares where a whole one does not
+                yield from data._hookloop_prepare(epoch, path)
