@@ -16,8 +16,12 @@ def suggest(name: str, valid: Iterable[str]) -> str:
     return f"; choose from {', '.join(choices)}" if choices else "; there are none"
 
 
-def require_int(name: str, value: object, least: int, *, optional: bool = False) -> None:
+def require_int(
+    name: str, value: object, least: int, *, optional: bool = False, bounded: bool = True
+) -> None:
     if value is None and optional:
         return
     if isinstance(value, bool) or not hasattr(value, "__index__") or value.__index__() < least:
         raise EngineError(f"{name} must be a whole number of at least {least}, not {value!r}")
+    if bounded and value.__index__() >= 2**63:
+        raise EngineError(f"{name} is too large; the limit for a whole number is 2**63 - 1")

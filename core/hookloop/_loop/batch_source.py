@@ -9,6 +9,7 @@ from typing import Any
 
 from torch.utils.data import DataLoader, RandomSampler
 
+from .._api.recipe import eval_sets
 from .._api.run import Run
 from .._base import rng
 from .._base.errors import EngineError
@@ -40,6 +41,16 @@ class BatchSource:
         self._data = data
         self._stateful = hasattr(data, "state_dict") and hasattr(data, "load_state_dict")
         self._persistent = isinstance(data, DataLoader) and data.persistent_workers
+
+    def prepare(self, epoch: int) -> bool:
+        """Let the data do its long work for an epoch. False when a stop cuts that short."""
+        sets = {"train": self._run.recipe.train_data, **eval_sets(self._run.recipe)}
+        sets = {name: data for name, data in sets.items() if hasattr(type(data), "_hookloop_prepare")}
+        if not sets and self._ranks.world_size == 1:
+            return True
+        from .prepare import prepare_data
+
+        return prepare_data(self._run, self._ranks, sets, epoch)
 
     def start(self) -> None:
         if self._run.recipe.train_data is not self._data:
@@ -117,6 +128,21 @@ class BatchSource:
     def load_state_dict(self, state: dict[str, Any] | None) -> None:
         self._saved, self._iterator, self._origin = state, None, {}
         self.index, self._exhausted = (state["index"], state["exhausted"]) if state else (0, False)
+
+    def regroup(self, states: list[Any]) -> bool:
+        """Load the states of another number of ranks. False if the data cannot share out the rest anew.
+
+        Data that can has `_hookloop_regroup(its states)`: this rank's state and its batches done, or None.
+        """
+        able = hasattr(type(self._data), "_hookloop_regroup") and all(
+            each and each["asked"] for each in states
+        )
+        share = self._data._hookloop_regroup([each["asked"] for each in states]) if able else None
+        if not all(self._ranks.gather(share is not None)) or share is None:
+            return False
+        exhausted = all(each["exhausted"] for each in states)
+        self.load_state_dict(states[0] | {"asked": share[0], "index": share[1], "exhausted": exhausted})
+        return True
 
     def suspend(self, *, failed: bool) -> None:
         """Let go of the pass, and with it of any workers, keeping what it takes to go on."""

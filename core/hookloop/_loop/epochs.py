@@ -62,6 +62,8 @@ class Loop:
 
     def _run_epoch(self, snapshot: Snapshot) -> bool:
         """Run one epoch, or the rest of one. False when a stop cuts it short."""
+        if not self._source.prepare(self._run.epoch + (self._position.epoch == "done")):
+            return False
         self._open_epoch()
         if not self._evaluate_and_save(snapshot, save=False):  # a stop may have left an evaluation owing
             return False

@@ -12,7 +12,6 @@ from contextlib import closing
 from typing import Any
 from urllib.parse import quote
 
-from .._api.recipe import eval_sets
 from .._api.run import Run
 from .._base import rng
 from .._base.ranks import Ranks
@@ -20,9 +19,9 @@ from .._base.ranks import Ranks
 _ROUND_SECONDS = 0.1  # between two agreements of the ranks on whether to go on
 
 
-def prepare_data(run: Run, ranks: Ranks, epoch: int) -> bool:
-    """Prepare the data for training and for evaluation. False when a stop cuts that short."""
-    with closing(_work(run, epoch)) as work:
+def prepare_data(run: Run, ranks: Ranks, sets: dict[str, Any], epoch: int) -> bool:
+    """False when a stop cuts it short. All ranks call this together."""
+    with closing(_work(run, sets, epoch)) as work:
         try:
             while True:
                 states = ranks.gather((_one_round(run, work), run._stopping))
@@ -43,10 +42,8 @@ def _one_round(run: Run, work: Generator[bool, None, None]) -> bool:
     return True
 
 
-def _work(run: Run, epoch: int) -> Generator[bool, None, None]:
-    sets: dict[str, Any] = {"train": run.recipe.train_data, **eval_sets(run.recipe)}
+def _work(run: Run, sets: dict[str, Any], epoch: int) -> Generator[bool, None, None]:
     for name, data in sets.items():
-        if hasattr(data, "_hookloop_prepare"):
-            path = run.run_dir and run.run_dir / "lengths" / f"{quote(str(name), safe='', errors='replace')}.npz"
-            with rng.undisturbed(run.device):  # a resumed run prepares where a whole one does not
-                yield from data._hookloop_prepare(epoch, path)
+        path = run.run_dir and run.run_dir / "lengths" / f"{quote(str(name), safe='', errors='replace')}.npz"
+        with rng.undisturbed(run.device):  # a resumed run prepares where a whole one does not
+            yield from data._hookloop_prepare(epoch, path)

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from .._api.run import Run
 from .._base.containers import map_tensors
 from .._base.ranks import Ranks
+from .._loop.batch_source import BatchSource
 from .._loop.seams import Stateful
 
 log = logging.getLogger("hookloop")
@@ -18,7 +19,7 @@ log = logging.getLogger("hookloop")
 
 class RankStates:
     def __init__(
-        self, run: Run, ranks: Ranks, rng: Stateful, source: Stateful, restart_epoch: Callable[[], bool]
+        self, run: Run, ranks: Ranks, rng: Stateful, source: BatchSource, restart_epoch: Callable[[], bool]
     ) -> None:
         self._run, self._ranks, self._rng, self._source = run, ranks, rng, source
         self._restart_epoch = restart_epoch
@@ -52,10 +53,11 @@ class RankStates:
             return
         self._known = {}
         self._rng.load_state_dict(next(iter(state.values())) | {"shared_streams": run.world_size > 1})
-        self._source.load_state_dict(None)
         lost = "the random streams"
-        if self._restart_epoch():
-            lost += f" and the position in the data, so epoch {run.epoch} starts again"
+        if not self._source.regroup([state.get(rank, {}).get("data") for rank in range(world_size)]):
+            self._source.load_state_dict(None)
+            if self._restart_epoch():
+                lost += f" and the position in the data, so epoch {run.epoch} starts again"
         log.warning(
             "the checkpoint has the state of %d ranks and this job has %d: weights, optimizers and counters "
             "are kept, but not %s",

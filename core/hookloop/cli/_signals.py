@@ -71,11 +71,12 @@ class Stop:
         """Python runs a handler only between bytecodes. This thread hears of a signal in a long call too."""
         interrupts = 0
         while True:
+            run = self._run
             left = math.inf if self.timed_out else self._deadline - time.monotonic()
-            # Not before the first step, so that a chain of short jobs always gets on.
-            if left <= 0 and self._run and self._run.global_train_step > self._first_step:
+            # Not before a step is done or some lengths are kept, so that a chain of short jobs gets on.
+            if left <= 0 and run and (run.global_train_step > self._first_step or run._preparing):
                 self.timed_out = True
-                self._run.request_stop()
+                run.request_stop()
             elif self._torchrun not in (None, os.getppid()):
                 # SIGUSR1 kills it without being passed on, and its workers would train on unseen.
                 self._torchrun = None

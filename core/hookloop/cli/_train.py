@@ -139,7 +139,8 @@ def _new_run_dir(runs: Path, config: Config, ranks: Any) -> Path:
     earlier, proposed = zip(*ranks.gather((noted, str(fresh))), strict=True)
     chosen = Path(next(filter(None, earlier), proposed[0]))
     if note and not noted and os.environ.get("LOCAL_RANK") == "0":
-        note.write_bytes(os.fsencode(chosen))
+        with writing(note) as temporary:
+            temporary.write_bytes(os.fsencode(chosen))
     return chosen
 
 
@@ -175,7 +176,8 @@ def _record(config: Config, path: Path, *, write: bool) -> None:
             if old.get(key) != new.get(key) and key not in RECIPE_SETTINGS:  # the engine reports those
                 logger.warning("changed setting: %s was %s and is now %s", key, before, after)
     elif write and path.exists():
-        copy = shutil.copy(path, path.with_suffix(f".{secrets.token_hex(2)}.toml"))
+        with writing(copy := path.with_suffix(f".{secrets.token_hex(2)}.toml")) as temporary:
+            shutil.copy(path, temporary)
         logger.warning("%s now holds the run's settings; what it held is in %s", path, copy)
     if write:
         with writing(path) as temporary:

@@ -74,7 +74,7 @@ class Batches:
         require_int("max_seqs", max_seqs, 1, optional=True)
         require_int("partition", partition, 1)
         require_int("workers", workers, 0)
-        require_int("seed", seed, 0)
+        require_int("seed", seed, 0, bounded=False)
         if order not in ORDERS:
             raise EngineError(f"unknown order {order!r}{suggest(str(order), ORDERS)}")
         self.dataset = dataset
@@ -154,8 +154,10 @@ class Batches:
             self.set_epoch(epoch)
             yield from self._surveying(LengthsFile(path, writes=rank_and_count()[0] == 0) if path else None)
 
-    def _hookloop_regroup(self, states: Sequence[Mapping[str, int]]) -> tuple[dict[str, int], int]:
+    def _hookloop_regroup(self, states: Sequence[Mapping[str, int]]) -> tuple[dict[str, int], int] | None:
         """For the engine: from the states of another number of ranks, this one's, and its batches done."""
+        if any(each.keys() != asdict(self._position).keys() for each in states):
+            return None  # of other data, or of a subclass that saves more
         (position, ahead), (rank, ranks) = merge([Position.read(each) for each in states]), rank_and_count()
         if ahead:
             log.warning("split batches had put the ranks out of step, so %d batches come again", ahead)

@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from .._base.rng import derive_seed
 from .._base.errors import EngineError, suggest
+from .._base.rng import derive_seed
 from ._plan import Ints
 from ._reading import is_indexable
 

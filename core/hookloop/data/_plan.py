@@ -7,8 +7,8 @@ from itertools import repeat
 import numpy as np
 from numpy.typing import NDArray
 
-from .._base.rng import derive_seed
 from .._base.errors import EngineError
+from .._base.rng import derive_seed
 from ._accounts import Accounts
 from ._rules import Lengths, Rules, fill
 

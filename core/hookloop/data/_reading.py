@@ -11,8 +11,8 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
-from .._base.rng import derive_seed
 from .._base.errors import EngineError
+from .._base.rng import derive_seed
 from ._accounts import Tally
 from ._collation import Collator
 from ._items import Batch, Item, Layout

@@ -67,6 +67,7 @@ def test_a_padding_value_that_would_change_is_refused(dtype, value):
         ({"pad": -100}, "by key"),
         ({"pad": {"text": None}}, "must be a number"),
         ({"pad": {"text": 1}, "collate": text_only}, "one of them"),
+        ({"max_frames": 10**30}, "too large"),
         ({"collate": "text"}, "a function"),
         ({"collate": list}, "must return a mapping"),
         ({"max_frames": lambda epoch: 2.5}, r"max_frames\(1\) must be a whole number"),

@@ -111,7 +111,7 @@ def test_a_stop_while_measuring_is_heard_and_loses_nothing(stopped, tmp_path):
     assert 100 <= corpus.reads < 200
     again = {"train": Corpus(), "dev": Corpus()}
     trained(again["train"], tmp_path, dev=again["dev"], windows=1)
-    assert again[stopped].reads < 400 - corpus.reads + 30
+    assert again[stopped].reads < 400 - corpus.reads + 70  # with the probe, and one batch
     whole = trained(Corpus(), None).model
     assert_same_weights(trained(Corpus(), tmp_path, dev=Corpus()).model, whole)
 
