@@ -6,7 +6,7 @@ import copy
 import dataclasses
 import functools
 import os
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Generator, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -17,7 +17,7 @@ from ._api.checkpoints import Checkpoints
 from ._api.preflight import require_trainable
 from ._api.recipe import Recipe
 from ._api.run import Event, Mode, Run
-from ._base.device import choose_device
+from ._base.device import as_current, choose_device, each_as_current
 from ._base.errors import EngineError
 from ._base.layout import Layout
 from ._base.loaders import require_iterable
@@ -27,7 +27,7 @@ from ._loop.epochs import Loop
 from ._loop.rng_state import RngState
 from ._loop.seams import CheckpointStore, Strategy
 from ._optim.build import build_optimizers, check_closures, initial_settings
-from ._optim.gradients import Gradients
+from ._optim.gradients import Gradients, parameters_of
 from ._optim.schedule import Schedule
 from ._plugins.manager import Plugins, Trace
 
@@ -83,7 +83,9 @@ class Engine:
         self._gradients = gradients = Gradients(run.model, run.optimizers)
         strategy = _strategy(run, ranks, gradients)
         self._directory = _run_directory(run, checkpoints, ranks)
-        self._plugins.start(run, builtin=self._directory and self._directory.metrics_file)
+        with as_current(device):
+            _move_outside_modules(run)
+            self._plugins.start(run, builtin=self._directory and self._directory.metrics_file)
         check_closures(run, self._plugins.transforms)
 
         self._schedule = Schedule(run)
@@ -116,7 +118,7 @@ class Engine:
 
         `train()` does this itself. Enter it first to look at the resumed run, or to write into its directory.
         """
-        with ExitStack() as stack:
+        with as_current(self.run.device), ExitStack() as stack:
             if not self._is_open:
                 require_trainable(self.run)
                 if not self._plugins.pre_step:
@@ -152,7 +154,7 @@ class Engine:
         """Each metric's sum of totals over its sum of counts, on all ranks together."""
         require_iterable("the data to evaluate", data)
         self._require_weights()
-        with self._reporting_end("eval"):
+        with as_current(self.run.device), self._reporting_end("eval"):
             means = self._evaluator.evaluate(data)
             assert means is not None
             if self._plugins.report:
@@ -166,11 +168,11 @@ class Engine:
         require_iterable("the data to forward", data)
         self._require_weights()
 
-        def results() -> Iterator[dict[str, Any]]:
+        def results() -> Generator[dict[str, Any]]:
             with self._reporting_end("forward"):
                 yield from self._evaluator.forward(data, function)
 
-        return results()
+        return each_as_current(self.run.device, results())
 
     def load(self, run_dir: str | os.PathLike[str], checkpoint: str = "last") -> None:
         """Take what `evaluate` and `forward` need from a run's checkpoint. The run may be training."""
@@ -180,8 +182,10 @@ class Engine:
         self._has_weights = True
 
     def state_dict(self) -> dict[str, Any]:
-        """A copy of everything needed to go on."""
-        return copy.deepcopy(self._state.state_dict())
+        """A copy of everything needed to go on, on the CPU."""
+        from ._base.state_dicts import on_cpu
+
+        return on_cpu(self._state.state_dict(), independent=True)
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Go on from `state`. The global random streams are restored when training does."""
@@ -240,6 +244,13 @@ def join_ranks(device: torch.device) -> Ranks:
     from ._distributed.process_group import join
 
     return join(device)
+
+
+def _move_outside_modules(run: Run) -> None:
+    if run.device.type != "cpu":
+        from ._base.placement import move_modules
+
+        move_modules([run.recipe.step, run.recipe.forward], set(parameters_of(run.optimizers)), run.device)
 
 
 def _strategy(run: Run, ranks: Ranks, gradients: Gradients) -> Strategy:

@@ -13,9 +13,12 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
+from .device import ask, has_float64
+
 Batch = TypeVar("Batch")
 
 _HOST_KEYS = frozenset({"seq_idx", "num_seqs"})  # progress reads these without waiting for the device
+_SINGLE = {torch.float64: torch.float32, torch.complex128: torch.complex64}
 _ATOMS = frozenset({Tensor, str, int, float, bool, type(None)})
 
 
@@ -81,12 +84,18 @@ def rebuild(node: Any, parts: dict[Any, Any]) -> Any:
 
 def mover(device: torch.device) -> Callable[[Any], Any]:
     """A function that copies a batch to the device, turning numeric arrays into tensors."""
-    non_blocking = device.type == "cuda"  # elsewhere a copy may outlive its source
+    # Without streams to order it, a copy may outlive its source.
+    non_blocking = device.type != "cpu" and ask(device, "Stream") is not None
+    narrower = (
+        {} if has_float64(device) else _SINGLE
+    )
 
     def move(leaf: Any) -> Any:
         if isinstance(leaf, np.ndarray) and leaf.dtype.kind in "biufc":
             leaf = torch.from_numpy(np.array(leaf, dtype=leaf.dtype.newbyteorder("=")))
         if isinstance(leaf, Tensor):
+            if narrower and leaf.dtype in narrower:
+                leaf = leaf.to(narrower[leaf.dtype])
             return leaf if leaf.device == device else leaf.to(device, non_blocking=non_blocking)
         if device.type != "cpu" and callable(getattr(leaf, "to", None)):  # a graph batch, say
             return copy.copy(leaf).to(device)

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from .containers import describe
+from .device import has_float64
 from .errors import EngineError
 
 Number = float | Tensor
@@ -26,7 +27,7 @@ def read(values: list[Any]) -> list[Any]:
         return values
     if len(kinds) > 1:  # left to itself, `stack` would round a count to the dtype of a bfloat16 loss
         device = next((tensor.device for tensor in tensors if not tensor.is_cpu), tensors[0].device)
-        tensors = [tensor.to(device, _widest(device)) for tensor in tensors]
+        tensors = [tensor.to(_widest(device)).to(device) for tensor in tensors]
     numbers = values.copy()
     for place, number in zip(places, torch.stack(tensors).tolist(), strict=True):
         numbers[place] = number
@@ -34,7 +35,7 @@ def read(values: list[Any]) -> list[Any]:
 
 
 def _widest(device: torch.device) -> torch.dtype:
-    return torch.float32 if device.type == "mps" else torch.float64
+    return torch.float64 if has_float64(device) else torch.float32
 
 
 def add(first: Number, second: Number) -> Number:

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import copy
 from collections import OrderedDict
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
+from .containers import map_tensors
 from .torch_private import module_versions, set_module_versions
 
 _PARALLEL = (nn.DataParallel, nn.parallel.DistributedDataParallel)
@@ -50,3 +53,30 @@ def misfits(own: dict[str, Any], state: dict[str, Any]) -> list[str]:
         for key in tensors
         if not nn.parameter.is_lazy(own[key]) and own[key].shape != state[key].shape
     ]
+
+
+def on_cpu(state: dict[str, Any], *, independent: bool = False) -> dict[str, Any]:
+    """The state with its tensors on the CPU, where any machine can load them. Tied weights stay tied.
+
+    With `independent`, what was there already is copied too.
+    """
+    copies: dict[object, Tensor] = {}
+
+    def move(tensor: Tensor) -> Tensor:
+        if tensor.is_cpu or tensor.is_meta:
+            return tensor
+        key: object = id(tensor)
+        if tensor.layout == torch.strided and not tensor.is_nested:
+            key = (
+                tensor.untyped_storage(),
+                tensor.storage_offset(),
+                tensor.shape,
+                tensor.stride(),
+                tensor.dtype,
+            )
+        if key not in copies:
+            copies[key] = tensor.detach().cpu()
+        return copies[key]
+
+    moved = map_tensors(move, state)
+    return copy.deepcopy(moved, {id(each): each for each in copies.values()}) if independent else moved

@@ -51,3 +51,9 @@ def remove_reducer_hooks(ddp: nn.parallel.DistributedDataParallel) -> None:
 # How to count and how to pop the modes that a plugin under test may have left behind.
 FUNCTION_MODES = torch._C._len_torch_function_stack, torch.overrides._pop_mode
 DISPATCH_MODES = torch._C._len_torch_dispatch_stack, _python_dispatch._pop_mode
+
+
+def select_on_start(device: torch.device) -> None:
+    """Make it the current device once its backend starts. `set_device` would start that, and too early."""
+    backend = torch.get_device_module(device)
+    backend._lazy_call(lambda: backend.set_device(device))

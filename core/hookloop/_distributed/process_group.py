@@ -13,8 +13,10 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
+from .._base.device import collective_backend
 from .._base.errors import EngineError
 from .._base.ranks import Ranks
+from .._base.torch_private import select_on_start
 
 T = TypeVar("T")
 
@@ -70,11 +72,13 @@ def collective_errors() -> Iterator[None]:
 def join(device: torch.device) -> Ranks:
     """Join torchrun's process group, unless the caller has."""
     if not dist.is_initialized():
-        if device.type not in ("cpu", "cuda"):
-            raise EngineError(f"several ranks need cpu or cuda devices, not {device.type}")
-        if device.type == "cuda":
-            torch.cuda.set_device(device)
-        _initialize("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo")
+        if device.type == "cpu":
+            _initialize("gloo")
+        elif (backend := collective_backend(device)) and dist.is_backend_available(backend):
+            select_on_start(device)
+            _initialize(f"cpu:gloo,{device.type}:{backend}")
+        else:
+            raise EngineError(f"this torch cannot join several ranks on {device.type} devices; use the CPU")
     return ProcessGroup() if dist.get_world_size() > 1 else Ranks()
 
 

@@ -15,7 +15,7 @@ from .._api.run import Run, Step
 from .._base import rng
 from .._base.atomic import replacing
 from .._base.containers import leaves, named_parts
-from .._base.state_dicts import plain_state
+from .._base.state_dicts import on_cpu, plain_state
 from .._plugins.manager import Plugins
 from .._plugins.step_function import call_in_context
 
@@ -38,7 +38,7 @@ def _save(run: Run, steps: list[Step]) -> list[str]:
     path = run.run_dir / f"nonfinite-step-{run.global_train_step}{rank}.pt"
     content = {"batches": [_plain(step.batch) for step in steps]}
     with replacing(path) as temporary:
-        torch.save(content | ({} if run.rank else {"model": plain_state(run.model)}), temporary)
+        torch.save(on_cpu(content | ({} if run.rank else {"model": plain_state(run.model)})), temporary)
     return [f"The window's batches are saved in {path}"]
 
 

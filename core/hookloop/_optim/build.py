@@ -13,6 +13,7 @@ from .._api.hooks import Stage
 from .._api.recipe import Recipe
 from .._api.run import Run
 from .._base.containers import map_tensors
+from .._base.device import has_fused_adamw
 from .._base.errors import EngineError
 from .._base.weights_only import as_plain
 from .._plugins.manager import Transform, requires_closure
@@ -33,8 +34,10 @@ def build_optimizers(recipe: Recipe, device: torch.device) -> list[Optimizer]:
     if not optimizers or not all(isinstance(optimizer, Optimizer) for optimizer in optimizers):
         raise EngineError(f"optimizer must be a torch optimizer or a list of them, not {made!r}")
     _check_parameters(recipe.model, optimizers)
-    # Those outside the model have not moved with it.
-    nn.ParameterList(p for p in parameters_of(optimizers) if isinstance(p, nn.Parameter)).to(device)
+    if outside := [tensor for tensor in parameters_of(optimizers) if tensor.device != device]:
+        from .._base.placement import move_trained
+
+        move_trained(outside, device)
     for optimizer in optimizers:
         if optimizer.state and device.type != "cpu":  # made before the model moved; loading moves it too
             optimizer.load_state_dict(optimizer.state_dict())
@@ -43,7 +46,7 @@ def build_optimizers(recipe: Recipe, device: torch.device) -> list[Optimizer]:
 
 def _default(model: nn.Module, device: torch.device) -> list[Optimizer]:
     parameters = list(model.parameters())
-    fused = device.type in ("cpu", "cuda", "mps") and all(p.is_floating_point() for p in parameters)
+    fused = has_fused_adamw(device) and all(p.is_floating_point() for p in parameters)
     return [torch.optim.AdamW(parameters, fused=fused or None)] if parameters else []
 
 

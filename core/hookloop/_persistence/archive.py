@@ -17,6 +17,7 @@ import torch
 
 from .._base.atomic import replacing, sync
 from .._base.errors import EngineError
+from .._base.state_dicts import on_cpu
 from .._base.weights_only import reason
 
 _SEAL = re.compile(rb"hookloop crc32 ([0-9a-f]{8})")
@@ -31,7 +32,7 @@ def write(state: dict[str, Any], path: Path) -> None:
     try:
         with replacing(path) as temporary, ThreadPoolExecutor(1) as beside:
             with temporary.open("wb") as file:
-                torch.save(state, file)
+                torch.save(on_cpu(state), file)
                 file.seek(-2, os.SEEK_END)  # an archive ends with the length of its comment
                 file.write(_SEAL_SIZE.to_bytes(2, "little"))
             checksum = beside.submit(_checksum, temporary, temporary.stat().st_size)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import re
+import traceback
 from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
@@ -52,6 +54,15 @@ def note_batch(error: BaseException, run: Run, step: Step) -> None:
             "Out of memory. Lower max_frames, max_seqs or the batch size, and raise accumulate by the same "
             "factor to keep the update as it is; max_len or chunk limits a single long sequence."
         )
+    elif run.device.type != "cpu":
+        functions = [frame.f_code.co_name for frame, _ in traceback.walk_tb(error.__traceback__)]
+        if "pack_padded_sequence" in functions and "CPU" in str(error):
+            error.add_note('Lengths move to the device with the batch. Pack by batch["<key>_len"].cpu().')
+        elif re.search(r"(same|one) device", str(error)):
+            error.add_note(
+                f"The model and the batch are on {run.device}. Give any other tensor to the model with "
+                "register_buffer, or make it with the batch's device."
+            )
 
 
 def note_position(error: BaseException, run: Run) -> None:

@@ -16,6 +16,7 @@ import torch
 from .._api.recipe import eval_sets
 from .._api.run import Run
 from .._base import containers
+from .._base.device import ask
 from .._base.errors import EngineError
 from .._base.loaders import length, set_epoch
 from .._engine import Engine
@@ -28,7 +29,7 @@ from ._job import Build
 _SCAN_SECONDS = 10
 _CURVE_UPDATES = 1_000_000
 _TRIAL_UPDATES = 2  # only the second forward has the optimizer's state beside it in memory
-_TRIAL_BATCHES = 30  # a loss scaler may skip the first few
+_TRIAL_WINDOWS = 30  # a loss scaler may skip the first few
 
 
 def describe(build: Build, trace: Trace | None) -> None:
@@ -159,13 +160,14 @@ def _hooks(calls: list[tuple[str, str]]) -> Iterator[tuple[str, str]]:
 
 def _trial(engine: Engine, batch: Any) -> str:
     run, recipe = engine.run, engine.run.recipe
-    recipe.train_data, recipe.eval_data, recipe.eval_every = [batch] * _TRIAL_BATCHES, None, None
-    recipe.max_updates, recipe.accumulate = _TRIAL_UPDATES, 1
+    # Whole windows: from the second batch on, gradients lie beside the activations, and batches pile up.
+    recipe.train_data = [batch] * (_TRIAL_WINDOWS * recipe.accumulate)
+    recipe.max_updates, recipe.eval_data, recipe.eval_every = _TRIAL_UPDATES, None, None
     recipe.epochs = run.epochs = 1
     began = time.perf_counter()
     with warnings_only():  # progress through this made-up epoch would mislead
         loss = engine.train()[-1].get("train/loss", math.nan)
     text = f"loss {loss:.4g} over {run.updates} updates, {time.perf_counter() - began:.2f} s with warm-up"
-    if run.device.type == "cuda":
-        text += f", peak memory {torch.cuda.max_memory_allocated(run.device) / 1e6:,.0f} MB"
+    if peak := ask(run.device, "max_memory_allocated"):
+        text += f", peak memory {peak(run.device) / 1e6:,.0f} MB"
     return text + (f"; {run.skipped} more were skipped" if run.skipped else "")

@@ -92,7 +92,8 @@ class Build:
         arguments, fields = self._route(options_of(job._function), options_of(Recipe))
 
         seed_all(job.seed)
-        recipe = job._function(**arguments)
+        with _on_numbered_device(job.device):
+            recipe = job._function(**arguments)
         if not isinstance(recipe, Recipe):
             raise EngineError(f"{config.recipe} must return a hookloop.Recipe, not {type(recipe).__name__}")
         listed = by_name(fields.pop("plugins", recipe.plugins))
@@ -208,6 +209,13 @@ class Build:
                 raise BadSetting(
                     f"unknown plugin {owner!r} in {key}{suggest(owner, {*owners, *self.known_plugins})}"
                 )
+
+
+def _on_numbered_device(name: str | None) -> contextlib.AbstractContextManager[object]:
+    """With `--device cuda:1`, that is what "cuda" means in the recipe's function too."""
+    from .._base.device import as_current, choose_device
+
+    return as_current(choose_device(name)) if name and ":" in name else contextlib.nullcontext()
 
 
 def settings_of(source: str | None) -> Config:
