@@ -48,8 +48,6 @@ class Run:
     """Epochs done, with a fraction. A plugin that provides it sets it to 0.0 in `setup`."""
     _stopping: bool = False
     _declined: list[object] = field(default_factory=list)
-    _preparing: bool = False
-    """Whether the data is at long work, and has kept some of it for the next start."""
 
     def request_stop(self) -> None:
         """End training when the window ends. Safe from another thread and from a signal handler."""

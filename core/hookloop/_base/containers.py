@@ -86,9 +86,7 @@ def mover(device: torch.device) -> Callable[[Any], Any]:
     """A function that copies a batch to the device, turning numeric arrays into tensors."""
     # Without streams to order it, a copy may outlive its source.
     non_blocking = device.type != "cpu" and ask(device, "Stream") is not None
-    narrower = (
-        {} if has_float64(device) else _SINGLE
-    )
+    narrower = {} if has_float64(device) else _SINGLE
 
     def move(leaf: Any) -> Any:
         if isinstance(leaf, np.ndarray) and leaf.dtype.kind in "biufc":

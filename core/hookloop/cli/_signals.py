@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from .._api.run import Run
 
 SIGNALS = [getattr(signal, name) for name in ("SIGTERM", "SIGINT", "SIGUSR1") if hasattr(signal, name)]
+_FIRST_STEP_SECONDS = 2
 
 
 class Stop:
@@ -35,11 +36,12 @@ class Stop:
         self._deadline = deadline
         self._run: Run | None = None
         self._interrupts = self._first_step = 0
+        self._attached = math.inf
         self._pid = os.getpid()
         self._torchrun = os.getppid() if "TORCHELASTIC_RUN_ID" in os.environ else None
 
     def attach(self, run: Run) -> None:
-        self._first_step = run.global_train_step
+        self._first_step, self._attached = run.global_train_step, time.monotonic()
         self._run, self.patient = run, True
         if self.signal:
             run.request_stop()
@@ -71,12 +73,10 @@ class Stop:
         """Python runs a handler only between bytecodes. This thread hears of a signal in a long call too."""
         interrupts = 0
         while True:
-            run = self._run
             left = math.inf if self.timed_out else self._deadline - time.monotonic()
-            # Not before a step is done or some lengths are kept, so that a chain of short jobs gets on.
-            if left <= 0 and run and (run.global_train_step > self._first_step or run._preparing):
+            if left <= 0 and self._run and self._has_had_its_chance(self._run):
                 self.timed_out = True
-                run.request_stop()
+                self._run.request_stop()
             elif self._torchrun not in (None, os.getppid()):
                 # SIGUSR1 kills it without being passed on, and its workers would train on unseen.
                 self._torchrun = None
@@ -90,6 +90,13 @@ class Stop:
                     self._quit_if_due(number, interrupts)
                     again = "; press Ctrl-C again to quit at once" if number == signal.SIGINT else ""
                     logger.info("%s: stopping after this window%s", signal.Signals(number).name, again)
+
+    def _has_had_its_chance(self, run: Run) -> bool:
+        """So that a chain of short jobs gets on. A first step that is long in coming is not waited for."""
+        return (
+            run.global_train_step > self._first_step
+            or time.monotonic() > self._attached + _FIRST_STEP_SECONDS
+        )
 
     def _quit_if_due(self, number: int, interrupts: int) -> None:
         if self.patient and interrupts < 2:

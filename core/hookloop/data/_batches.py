@@ -148,7 +148,7 @@ class Batches:
         """Make the next pass go on from a saved position, unless another epoch is set first."""
         self._position, self._loaded, self._unfinished = Position.read(state), True, []
 
-    def _hookloop_prepare(self, epoch: int, path: Path | None) -> Iterator[bool]:
+    def _hookloop_prepare(self, epoch: int, path: Path | None) -> Iterator[None]:
         """For the engine: measure the dataset, a little at a time, and keep the lengths at `path`."""
         if self._indexable:
             self.set_epoch(epoch)
@@ -294,7 +294,7 @@ class Batches:
         assert self._survey
         return self._survey
 
-    def _surveying(self, file: LengthsFile | None) -> Iterator[bool]:
+    def _surveying(self, file: LengthsFile | None) -> Iterator[None]:
         epoch, survey, items = self._position.epoch, self._survey, self._items
         if survey and survey.epoch in (1, epoch) and survey.size == len(items):
             return

@@ -92,8 +92,8 @@ class Survey:
                     "reading every item for the lengths of %s; `lengths` can be a dict by key", missing
                 )
 
-    def measure(self, workers: int, file: LengthsFile | None) -> Iterator[bool]:
-        """Read the lengths that are missing. Yields often: True if what was just read is being kept."""
+    def measure(self, workers: int, file: LengthsFile | None) -> Iterator[None]:
+        """Read the lengths that are missing. It yields often, and keeps what it has when it is closed."""
         if not self._incomplete:
             return
         layout, epoch = self.layout, self._reader.epoch
@@ -118,19 +118,19 @@ class Survey:
                         file.save(epoch, subject, rows[:done])
                         saved, due = done, time.monotonic() + _SAVE_SECONDS
                     if done < self.size:
-                        yield file is not None and file.writes
+                        yield
         finally:
             if file and done > saved:
                 file.save(epoch, subject, rows[:done])
         self._measured = dict(zip(layout.sequences, np.ascontiguousarray(rows.T), strict=True))
         self.lengths = self._measured | self.lengths
 
-    def _probe(self, rows: Ints) -> Generator[bool, None, bool]:
+    def _probe(self, rows: Ints) -> Generator[None, None, bool]:
         """Whether a few items, from the first to the last, have these lengths."""
         for index in _spread(len(rows)):
             if not np.array_equal(_measure(self._reader, self.layout, [index])[0][0], rows[index]):
                 return False
-            yield False
+            yield
         return True
 
     def differs(self, reader: Reader, indices: Sequence[int] | None = None) -> bool:

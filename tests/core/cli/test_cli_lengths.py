@@ -72,7 +72,7 @@ def test_a_signal_and_the_time_limit_interrupt_the_measuring_and_each_job_gets_o
     with launched(*command, "--time-limit", "0.01", log=tmp_path / "log", READS=str(second)) as process:
         process.join(60)
     assert "stopped by the time limit at step 0" in (tmp_path / "log").read_text()
-    assert 100 < max(read(second)) < 1500 and len(read(second)) < max(read(second)) - 50
+    assert max(read(first)) < max(read(second)) < 2000 and len(read(second)) < max(read(second)) - 50
 
 
 @pytest.mark.parametrize("rank", "01")
