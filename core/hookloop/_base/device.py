@@ -78,7 +78,7 @@ def has_fused_adamw(device: torch.device) -> bool:
 def as_current(device: torch.device) -> AbstractContextManager[object]:
     """Makes it the one that a plain "cuda" means, as do kernels that are not torch's own."""
     select = ask(device, "device")
-    return select(device) if select else nullcontext()  # type: ignore[no-any-return]
+    return select(device) if select else nullcontext()
 
 
 def each_as_current(device: torch.device, results: Generator[T]) -> Iterator[T]:

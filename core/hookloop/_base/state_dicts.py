@@ -67,13 +67,8 @@ def on_cpu(state: dict[str, Any], *, independent: bool = False) -> dict[str, Any
             return tensor
         key: object = id(tensor)
         if tensor.layout == torch.strided and not tensor.is_nested:
-            key = (
-                tensor.untyped_storage(),
-                tensor.storage_offset(),
-                tensor.shape,
-                tensor.stride(),
-                tensor.dtype,
-            )
+            view = tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype
+            key = tensor.untyped_storage(), view
         if key not in copies:
             copies[key] = tensor.detach().cpu()
         return copies[key]

@@ -24,7 +24,8 @@ def restored(recipe: Recipe) -> Iterator[None]:
             _keep_attributes(owner, undo)
         for tensor in (*model.parameters(), *model.buffers()):
             if not nn.parameter.is_lazy(tensor):
-                undo.callback(_put_back, tensor, tensor.data, tensor.detach().clone(), tensor.requires_grad)
+                value = tensor.detach().to("cpu", copy=True)
+                undo.callback(_put_back, tensor, tensor.data, value, tensor.requires_grad)
         yield
 
 
@@ -50,5 +51,5 @@ def _refill(container: Any, content: Any) -> None:
 def _put_back(tensor: Tensor, data: Tensor, value: Tensor, requires_grad: bool) -> None:
     if tensor.is_leaf:
         tensor.grad = None
-        tensor.data = data.copy_(value)
+        tensor.data = data.copy_(value).to(tensor.device)  # where the engine has moved it, it stays
         tensor.requires_grad_(requires_grad)
