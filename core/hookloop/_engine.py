@@ -14,8 +14,8 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from ._api.checkpoints import Checkpoints
-from ._api.preflight import require_trainable
-from ._api.recipe import Recipe
+from ._api.preflight import RecipeEdits, require_trainable, warn_of_eval_mode
+from ._api.recipe import Recipe, last_epoch
 from ._api.run import Event, Mode, Run
 from ._base.device import as_current, choose_device, each_as_current
 from ._base.errors import EngineError
@@ -62,6 +62,7 @@ class Engine:
             raise EngineError(f"the engine needs a hookloop.Recipe, not {type(recipe).__name__}")
         if not isinstance(checkpoints, Checkpoints):
             raise EngineError(f"checkpoints must be a hookloop.Checkpoints, not {checkpoints!r}")
+        self._edits = RecipeEdits(recipe)
         recipe = dataclasses.replace(recipe)  # checks fields that were assigned later, too
         self._without = {without} if isinstance(without, str) else set(without)
         self._plugins = Plugins(recipe.plugins, plugins, self._without, trace)
@@ -78,7 +79,7 @@ class Engine:
             world_size=ranks.world_size,
             seed=int(seed),
             run_dir=None if run_dir is None else Path(run_dir).expanduser().absolute(),
-            epochs=recipe.epochs or (None if recipe.max_updates else 1),
+            epochs=last_epoch(recipe),
         )
         self._gradients = gradients = Gradients(run.model, run.optimizers)
         strategy = _strategy(run, ranks, gradients)
@@ -86,6 +87,7 @@ class Engine:
         with as_current(device):
             _move_outside_modules(run)
             self._plugins.start(run, builtin=self._directory and self._directory.metrics_file)
+        gradients.scan()
         check_closures(run, self._plugins.transforms)
 
         self._schedule = Schedule(run)
@@ -110,6 +112,7 @@ class Engine:
     @property
     def done(self) -> bool:
         """Whether `train()` has nothing left to do."""
+        self._edits.take_up(self.run)
         return self._loop.done
 
     @contextmanager
@@ -144,6 +147,7 @@ class Engine:
             self.run.model.train()
         if self._directory:
             self._directory.begin()
+        warn_of_eval_mode(self.run)
         self._rng.resume()
         self._loop.train(lambda: self._state.state_dict(collective=True))
         self._rng.suspend()

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from itertools import chain
 from numbers import Real
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -44,7 +45,9 @@ class Metrics(Mapping[str, float]):
 
     __slots__ = ("_logs", "_sums", "_values")
 
-    def __init__(self, sums: Sums, logs: dict[str, Number]) -> None:
+    def __init__(self, sums: Sums, logs: dict[str, Number], mode: str = "train") -> None:
+        if not logs.keys().isdisjoint(sums):  # `lr`, say: the step function's goes by its name in the history
+            sums = Sums({f"{mode}/{k}" if k in logs and k != "loss" else k: v for k, v in sums.items()})
         self._sums, self._logs = sums, logs
         self._values: dict[str, float] | None = None
 
@@ -81,7 +84,7 @@ class Metrics(Mapping[str, float]):
         return repr(self.as_dict())
 
 
-def interpret(result: Any, weight: float = 1) -> tuple[Number, Sums]:
+def interpret(result: Any, warn: Callable[[str], None], weight: float = 1) -> tuple[Number, Sums]:
     """The loss's total, still in the graph, and each metric's total and count.
 
     A bare scalar counts as `weight` batches.
@@ -103,15 +106,28 @@ def interpret(result: Any, weight: float = 1) -> tuple[Number, Sums]:
             count = detached(scalar(value.count, f"the count of the step function's {key}"))
             if not isinstance(count, Tensor) and not count >= 0:
                 raise EngineError(f"the count of the step function's {key} must be 0 or more, not {count}")
-        elif key == "loss" or isinstance(value, Real) or (isinstance(value, Tensor) and not value.ndim):
+        elif key == "loss" or _is_scalar(value):
             total, count = scalar(value, f"the step function's {key}"), weight
             total = total if weight == 1 else total * weight
         else:
+            if callable(getattr(value, "compute", None)):
+                warn(
+                    f"the step function's {key!r} is a metric object, which is not reported; return a Mean, "
+                    "or compute what is no mean in the recipe's `score`"
+                )
             continue  # logits and the like
         if key == "loss":
             loss = total
         sums[str(key)] = (_counted(detached(total), count), count)
     return loss, sums
+
+
+def _is_scalar(value: Any) -> bool:
+    if isinstance(value, Tensor):
+        return value.numel() == 1
+    return isinstance(value, Real) or (
+        isinstance(value, np.ndarray | np.generic) and value.size == 1 and value.dtype.kind in "biuf"
+    )
 
 
 def _counted(total: Number, count: Number) -> Number:

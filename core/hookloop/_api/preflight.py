@@ -1,4 +1,4 @@
-"""Refusing at the start of training what would otherwise fail after hours."""
+"""Checks at the start of training, for what would otherwise fail after hours or never show."""
 
 import types
 from collections.abc import Iterator
@@ -6,10 +6,42 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
-from .._base.errors import EngineError
+from .._base.errors import EngineError, require_int
 from .._base.loaders import length, require_iterable
-from .recipe import eval_sets
+from .recipe import Recipe, eval_sets
 from .run import Run
+
+
+class RecipeEdits:
+    """The engine trains its own copy of the recipe. This takes up later edits of the original, or says so."""
+
+    def __init__(self, original: Recipe) -> None:
+        self._original, self._seen = original, dict(vars(original))
+
+    def take_up(self, run: Run) -> None:
+        for name, value in vars(self._original).items():
+            if value is self._seen.get(name):
+                continue
+            if name in ("epochs", "max_updates"):
+                require_int(name, value, 1, optional=True)
+                setattr(run.recipe, name, value)
+            else:
+                run._warn_once(f"recipe.{name} has changed since this engine was made; make a new engine")
+        self._seen = dict(vars(self._original))
+
+
+def warn_of_eval_mode(run: Run) -> None:
+    """A lone layer in eval mode is a frozen BatchNorm. A whole part is a pretrained model, as it arrived."""
+    inside: tuple[str, ...] = ()
+    for name, module in run.model.named_modules():
+        if module.training or f"{name}.".startswith(inside) or next(module.children(), None) is None:
+            continue
+        inside += (f"{name}.",)
+        if any(parameter.requires_grad for parameter in module.parameters()):
+            run._warn_once(
+                f"{name!r} is trained in eval mode, so without dropout and with fixed running statistics; "
+                "unless that is meant, call model.train() in the recipe"
+            )
 
 
 def require_trainable(run: Run) -> None:

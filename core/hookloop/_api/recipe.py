@@ -49,10 +49,10 @@ class Recipe:
             value = getattr(self, name)
             if not callable(value) and (value is not None or name == "step"):
                 raise EngineError(f"{name} must be a function, not {type(value).__name__}")
-        _require_arguments("step", self.step, "model", "batch")
-        _require_arguments("forward", self.forward, "model", "batch")
-        _require_arguments("optimizer", self.optimizer, "model")
-        _require_arguments("lr_scheduler", self.lr_scheduler, "optimizer")
+        require_arguments("step", self.step, "model", "batch")
+        require_arguments("forward", self.forward, "model", "batch")
+        require_arguments("optimizer", self.optimizer, "model")
+        require_arguments("lr_scheduler", self.lr_scheduler, "optimizer")
         for name in ("epochs", "max_updates", "eval_every", "accumulate"):
             require_int(name, getattr(self, name), 1, optional=name != "accumulate")
         if self.on_nonfinite not in (policies := ("skip", "stop", "ignore")):
@@ -67,7 +67,7 @@ class Recipe:
             raise EngineError("eval_data named 'train' would hide the training metrics; give it another name")
 
 
-def _require_arguments(name: str, function: Any, *arguments: str) -> None:
+def require_arguments(name: str, function: Any, *arguments: str) -> None:
     try:
         signature = inspect.signature(function, follow_wrapped=False)
     except (TypeError, ValueError):  # it is not a function, or a built-in one that does not tell
@@ -76,6 +76,10 @@ def _require_arguments(name: str, function: Any, *arguments: str) -> None:
         signature.bind(*arguments)
     except TypeError as error:
         raise EngineError(f"{name} will be called as {name}({', '.join(arguments)}): {error}") from None
+
+
+def last_epoch(recipe: Recipe) -> int | None:
+    return recipe.epochs or (None if recipe.max_updates else 1)
 
 
 def eval_sets(recipe: Recipe) -> dict[str, Iterable[Any]]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -48,6 +49,7 @@ class Run:
     """Epochs done, with a fraction. A plugin that provides it sets it to 0.0 in `setup`."""
     _stopping: bool = False
     _declined: list[object] = field(default_factory=list)
+    _warnings: set[str] = field(default_factory=set)
 
     def request_stop(self) -> None:
         """End training when the window ends. Safe from another thread and from a signal handler."""
@@ -60,6 +62,11 @@ class Run:
     def generator(self, name: str) -> torch.Generator:
         """A private random stream on the device: the same on all ranks, and fresh for each update."""
         return torch.Generator(self.device).manual_seed(derive_seed(self.seed, name, self.updates))
+
+    def _warn_once(self, message: str) -> None:
+        if message not in self._warnings:
+            self._warnings.add(message)
+            logging.getLogger("hookloop").warning("%s", message)
 
 
 @dataclass(eq=False, repr=False, slots=True)

@@ -1,14 +1,17 @@
 """What can be asked of any iterable of batches."""
 
+import itertools
 import zlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
 import torch
+from torch.utils.data import DataLoader
 
 from .containers import leaves
 from .errors import EngineError
+from .torch_private import end_persistent_workers
 
 
 def require_iterable(label: str, data: Any) -> None:
@@ -16,8 +19,35 @@ def require_iterable(label: str, data: Any) -> None:
         raise EngineError(f"{label} must be an iterable of batches, not {type(data).__name__}")
 
 
+def one_pass(iterator: Iterator[Any]) -> Iterator[Any]:
+    """For `for` and `islice`, which call `iter` again and would rewind a loader that is its own iterator."""
+    return map(next, itertools.repeat(iterator))
+
+
+def keeps_workers(data: Any) -> bool:
+    """Whether a pass goes on with the last one's workers, which `set_epoch` may have to replace."""
+    return isinstance(data, DataLoader) and data.persistent_workers and not _needs_new_workers(data)
+
+
+def _needs_new_workers(data: Any) -> bool:
+    """Workers have copies of the dataset. Only Hugging Face's streams share their epoch with theirs."""
+    dataset = data.dataset if isinstance(data, DataLoader) and data.persistent_workers else None
+    return hasattr(dataset, "set_epoch") and not _is_hugging_face(dataset)
+
+
+def _is_hugging_face(data: Any) -> bool:
+    return any(kind.__module__.startswith("datasets.") for kind in type(data).__mro__)
+
+
+def knows_its_position(data: Any) -> bool:
+    """A Hugging Face stream's state leaves out its shuffle buffer, and does not tell whether it has one."""
+    return hasattr(data, "state_dict") and hasattr(data, "load_state_dict") and not _is_hugging_face(data)
+
+
 def set_epoch(data: Any, epoch: int) -> None:
     """Tell the data, or else the samplers and the dataset inside it."""
+    if _needs_new_workers(data):
+        end_persistent_workers(data)
     if hasattr(data, "set_epoch"):
         data.set_epoch(epoch)
         return

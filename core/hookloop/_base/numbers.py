@@ -5,6 +5,7 @@ from __future__ import annotations
 from numbers import Real
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -54,6 +55,8 @@ def scalar(value: Any, what: str) -> Number:
         return value  # type: ignore[no-any-return]
     if isinstance(value, Real):  # numpy's, which neither JSON nor a checkpoint takes
         return float(value)
+    if isinstance(value, np.ndarray | np.generic) and value.size == 1 and value.dtype.kind in "biuf":
+        return float(value.item())
     raise EngineError(f"{what} must be a scalar, not {describe(value)}; reduce it with sum() or mean()")
 
 

@@ -6,6 +6,7 @@ Three small messages surround the one reduction of gradients: the counts before 
 
 from __future__ import annotations
 
+import itertools
 import math
 
 import torch
@@ -13,11 +14,12 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from .._api.run import Run
-from .._base.buffers import slots
+from .._base.buffers import Slot, slots
 from .._base.errors import EngineError
 from .._base.numbers import read
 from .._base.ranks import Ranks
 from .._base.rng import derive_seed
+from .._base.torch_private import persistent_buffers
 from .._loop.seams import Strategy
 from .._loop.window import Window
 from .._optim.gradients import Gradients, parameters_of
@@ -29,7 +31,8 @@ class DataParallel(Strategy):
     def __init__(self, run: Run, ranks: Ranks, gradients: Gradients) -> None:
         self._run, self._ranks, self._gradients = run, ranks, gradients
         self._all_reduce: AllReduce | None = None
-        self._buffers = slots(run.model)
+        self._buffers: list[Slot] = []
+        self._shared: list[Tensor] = []
         self._count = 0.0
         self._batches = 0
         self._unused: list[int] = []
@@ -38,7 +41,8 @@ class DataParallel(Strategy):
 
     def start(self) -> None:
         self._gradients.clear()
-        self._buffers = slots(self._run.model)
+        modules = self._run.model.modules()
+        self._buffers = [(module, name) for module in modules for name in persistent_buffers(module)]
 
     def before_backward(self, window: Window) -> None:
         if window.is_full:  # the last backward carries the all-reduce
@@ -75,14 +79,24 @@ class DataParallel(Strategy):
         return self._batches
 
     def agree(self, window: Window) -> None:
-        summaries, unused = zip(*self._ranks.gather((window.summary(), self._unused)), strict=True)
+        buffers = self._present_buffers()
+        shapes = [None if buffer is None else buffer.shape for buffer in buffers]
+        mine = (window.summary(), self._unused, hash(tuple(-1 if each is None else each for each in shapes)))
+        summaries, unused, layouts = zip(*self._ranks.gather(mine), strict=True)
+        if len(set(layouts)) > 1:  # what a model carries from batch to batch, say
+            same = [len(set(each)) == 1 for each in zip(*self._ranks.gather(shapes), strict=True)]
+            buffers = list(itertools.compress(buffers, same))
+        self._shared = [buffer for buffer in buffers if buffer is not None]
         window.merge(list(summaries))
         if self._all_reduce:  # a zero in place of no gradient would still decay the weight
             self._all_reduce.discard(set.intersection(*map(set, unused)))
 
     def sync_buffers(self) -> None:
         """Running statistics are those of the first rank that had a loss, or else a batch."""
-        broadcast([getattr(*slot) for slot in self._buffers], self._leader)
+        broadcast(self._shared, self._leader)
+
+    def _present_buffers(self) -> list[Tensor | None]:
+        return [getattr(*slot, None) for slot in self._buffers]
 
     def end_window(self, stop: bool, save: bool) -> tuple[bool, bool]:
         run = self._run
@@ -105,6 +119,8 @@ def _broadcast_model(model: nn.Module, extra: list[nn.Parameter], ranks: Ranks) 
                 "ranks have uneven data; give the plain module"
             )
     state = list(dict.fromkeys([*model.parameters(), *extra, *(getattr(*slot) for slot in slots(model))]))
+    if any(map(nn.parameter.is_lazy, state)):
+        raise EngineError("several ranks cannot start a lazy module alike; call the model once in the recipe")
     layouts = ranks.gather(derive_seed([(tuple(tensor.shape), tensor.dtype) for tensor in state]))
     if len(set(layouts)) > 1:
         raise EngineError("the ranks' models differ in the number, shapes or dtypes of their tensors")
@@ -122,4 +138,5 @@ def broadcast(tensors: list[Tensor], source: int) -> None:
     with collective_errors():
         dist.broadcast(flat, source)
     for tensor, piece in zip(tensors, flat.split([len(piece) for piece in pieces]), strict=True):
-        tensor.copy_(piece.clone().view(tensor.dtype).view(tensor.shape))
+        with torch.inference_mode(tensor.is_inference()):
+            tensor.copy_(piece.clone().view(tensor.dtype).view(tensor.shape))

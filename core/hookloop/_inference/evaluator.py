@@ -20,7 +20,7 @@ from .._api.step_log import StepLog
 from .._base import rng
 from .._base.containers import describe, mover
 from .._base.errors import EngineError
-from .._base.loaders import length, set_epoch
+from .._base.loaders import length, one_pass, set_epoch
 from .._base.ranks import Ranks
 from .._optim.gradients import Gradients
 from .._plugins.manager import Plugins
@@ -46,14 +46,14 @@ class Evaluator:
         size = _ROUND if run.world_size > 1 else 1
 
         def take(step: Step, result: Any, weight: float) -> Sums:
-            return Sums() if result is None else interpret(result, weight)[1]
+            return Sums() if result is None else interpret(result, run._warn_once, weight)[1]
 
         self._warn_of_uneven_sampler(getattr(data, "sampler", None))
         with rng.undisturbed(run.device, data if name else None):
             if name:
                 set_epoch(data, run.epoch)
             with self._evaluating(data, self._ranks.gather(length(data))):
-                batches = iter(data)
+                batches = one_pass(iter(data))
                 for first in itertools.count(0, size):
                     for batch in itertools.islice(batches, size):
                         sums.include(self._step("eval", count, batch, run.recipe.step, take))
@@ -138,7 +138,7 @@ class Evaluator:
             note_batch(error, run, step)
             raise
         if plugins.report:
-            plugins.report(run=run, event=Event("step", mode, Metrics(sums, notes.values)))
+            plugins.report(run=run, event=Event("step", mode, Metrics(sums, notes.values, mode)))
         return sums
 
     def _call_or_split(self, function: Any, step: Step, take: Take, weight: float) -> Sums:

@@ -2,20 +2,16 @@
 
 from __future__ import annotations
 
-import itertools
 import logging
 from collections.abc import Iterator
 from typing import Any
-
-from torch.utils.data import DataLoader, RandomSampler
 
 from .._api.recipe import eval_sets
 from .._api.run import Run
 from .._base import rng
 from .._base.errors import EngineError
-from .._base.loaders import fingerprint, length, set_epoch
+from .._base.loaders import fingerprint, knows_its_position, length, set_epoch
 from .._base.ranks import Ranks
-from .._base.torch_private import end_persistent_workers
 from .._base.weights_only import why_unsafe
 
 log = logging.getLogger("hookloop")
@@ -38,9 +34,7 @@ class BatchSource:
         self._compared = ranks.world_size == 1
 
     def _use(self, data: Any) -> None:
-        self._data = data
-        self._stateful = hasattr(data, "state_dict") and hasattr(data, "load_state_dict")
-        self._persistent = isinstance(data, DataLoader) and data.persistent_workers
+        self._data, self._stateful = data, knows_its_position(data)
 
     def prepare(self, epoch: int) -> bool:
         """Let the data do its long work for an epoch. False when a stop cuts that short."""
@@ -55,7 +49,11 @@ class BatchSource:
     def start(self) -> None:
         if self._run.recipe.train_data is not self._data:
             self._use(self._run.recipe.train_data)
-        self._carry_over()
+        if (saved := self._saved) is not None:
+            from .seek import after_epoch
+
+            after_epoch(self._run, self._data, saved)
+            self._saved = None
         set_epoch(self._data, self._run.epoch)
         self.index, self._exhausted, self._last = 0, False, None
         self._announce()
@@ -69,16 +67,22 @@ class BatchSource:
     def take(self, count: int) -> list[Any]:
         if self._exhausted or self._iterator is None:
             return []
+        batches: list[Any] = []
         try:
-            batches = list(itertools.islice(self._iterator, count))
+            while len(batches) < count:
+                batches.append(next(self._iterator))
+        except StopIteration:
+            pass
         except Exception as error:
-            error.add_note(f"While loading batch {self.index + 1} of epoch {self._run.epoch}.")
+            error.add_note(f"While loading batch {self.index + len(batches) + 1} of epoch {self._run.epoch}.")
             raise
         self._exhausted = len(batches) < count
         if batches:
             self._last = batches[-1]
         if not self._compared and self.index == 0:
-            self._warn_of_duplicates(batches)
+            from .duplicates import warn_of_duplicates
+
+            warn_of_duplicates(self._run, self._ranks, self._data, batches)
         self._compared = True
         return batches
 
@@ -99,18 +103,6 @@ class BatchSource:
             f"train_data is exhausted: it gave no batch in epoch {self._run.epoch}. "
             "An iterator runs only once; give a list, a DataLoader or an object with __iter__"
         )
-
-    def _warn_of_duplicates(self, batches: list[Any]) -> None:
-        mark: Any = fingerprint(batches) or None
-        if type(getattr(self._data, "sampler", None)) is RandomSampler and length(self._data.dataset):
-            with rng.undisturbed(self._run.device, self._data):  # each rank shuffles in its own way
-                rng.seed_all(0)
-                mark = (len(self._data.dataset), fingerprint(self._data.dataset[0]))
-        if set(self._ranks.gather(mark)) == {mark} and mark is not None:
-            log.warning(
-                "all ranks seem to get the same batches, so each does all the work; "
-                "shard train_data with a DistributedSampler or hookloop.data.Batches"
-            )
 
     def state_dict(self) -> dict[str, Any] | None:
         if self._saved is not None or not self._origin:
@@ -154,66 +146,21 @@ class BatchSource:
             self._saved = self.state_dict()
         self._iterator = self._last = None
 
-    def resume(self) -> None:
-        """Get back to the saved position in the epoch."""
+    def resume(self) -> bool:
+        """Get back to the saved position in the epoch. False when a stop cuts that short."""
         if self._saved is None and self._iterator is None:
-            return self.start()
-        self._compared = True
-        if (saved := self._saved) is not None and not (saved["exhausted"] and saved["asked"] is not None):
-            with rng.undisturbed(self._run.device):
-                self._seek(saved)
-            rng.restore_own(saved["own"], self._data)
+            self.start()
+            return True
+        from .seek import Seek
+
+        saved, self._compared = self._saved, True
+        if saved is not None and saved["exhausted"] and saved["asked"] is not None:
+            saved = None  # the epoch only has to be closed
+        seek = Seek(self._run, self._data, saved)
+        if not seek.run(self._ranks):
+            return False
+        if saved is not None:
+            self._iterator, self._last, self._origin = seek.iterator, seek.last, saved["origin"]
             self._saved, self._exhausted = None, saved["exhausted"]
-        return self._announce()
-
-    def _seek(self, saved: dict[str, Any]) -> None:
-        data, self._origin = self._data, saved["origin"]
-        if self._persistent and self._run.epoch == 1:
-            end_persistent_workers(data)
-        elif self._persistent:
-            self._start_workers()
-        set_epoch(data, self._run.epoch)
-        rng.restore(self._origin["global"], self._run.device)
-        rng.restore_own(self._origin["own"], data)
-        if self._stateful and saved["asked"] is not None:
-            data.load_state_dict(saved["asked"])
-            self._iterator = iter(data)
-            if isinstance(data, DataLoader) and data.num_workers:
-                self._warn_of_workers()
-            return
-        self._iterator, count = iter(data), 0
-        for batch in itertools.islice(self._iterator, self.index + saved["exhausted"]):
-            self._last, count = batch, count + 1
-        if count != self.index:
-            log.warning("the resume is not exact: train_data now ends elsewhere than at the saved position")
-        elif saved["last"] not in (None, fingerprint(self._last)):
-            log.warning(
-                "the resume may not be exact: replayed, train_data gave another batch %d than before. "
-                "That is harmless if only its augmentation differs; else give the data a state_dict",
-                self.index,
-            )
-
-    def _carry_over(self) -> None:
-        """After a resume, leave the data as the previous epoch left it."""
-        saved, self._saved = self._saved, None
-        if saved is None:
-            return
-        asked = self._stateful and saved["asked"] is not None
-        with rng.undisturbed(self._run.device):
-            if asked:
-                self._data.load_state_dict(saved["asked"])
-            if self._persistent:
-                self._start_workers()
-            elif asked and isinstance(self._data, DataLoader):
-                iter(self._data)  # restoring a finished pass draws a seed that the whole run never drew
-        rng.restore_own(saved["own"], self._data)
-
-    def _start_workers(self) -> None:
-        iter(self._data)  # only a loader's first pass draws its persistent workers' seed
-        self._warn_of_workers()
-
-    def _warn_of_workers(self) -> None:
-        log.warning(
-            "the random streams inside train_data's workers cannot be restored: the resume is exact only if "
-            "the dataset draws no random numbers. hookloop.data.Batches seeds each item instead"
-        )
+        self._announce()
+        return True

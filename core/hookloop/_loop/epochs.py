@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any, Literal
 
 from .._api.metrics import Sums
-from .._api.recipe import eval_sets
+from .._api.recipe import eval_sets, last_epoch
 from .._api.run import Event, Run
 from .._base.errors import EngineError
 from .._base.ranks import Ranks
@@ -44,6 +44,7 @@ class Loop:
         self._nonfinite = NonfiniteCheck(run, plugins, ranks, gradients)
         self._update = Update(run, plugins, strategy, gradients, self._nonfinite, schedule)
         self._position = Position()
+        self._limits = run.recipe.epochs, run.recipe.max_updates
 
     def train(self, snapshot: Snapshot) -> None:
         """Run epochs until the recipe is done or someone asks for a stop."""
@@ -62,9 +63,8 @@ class Loop:
 
     def _run_epoch(self, snapshot: Snapshot) -> bool:
         """Run one epoch, or the rest of one. False when a stop cuts it short."""
-        if not self._source.prepare(self._run.epoch + (self._position.epoch == "done")):
+        if not self._open_epoch():
             return False
-        self._open_epoch()
         if not self._evaluate_and_save(snapshot, save=False):  # a stop may have left an evaluation owing
             return False
         while not self._has_all_updates():
@@ -78,12 +78,15 @@ class Loop:
                 return False
         return self._close_epoch("cut", snapshot)
 
-    def _open_epoch(self) -> None:
+    def _open_epoch(self) -> bool:
         run, position = self._run, self._position
+        if not self._source.prepare(run.epoch + (position.epoch == "done")):
+            return False
         if position.epoch in ("open", "cut"):
+            if not self._source.resume():
+                return False
             if position.epoch == "cut":
                 position.history.pop()  # it is reported again when it ends
-            self._source.resume()
             if self._source.under_way:
                 self._schedule.advance()
             else:
@@ -95,6 +98,7 @@ class Loop:
             self._schedule.start_epoch()
             self._source.start()
         position.epoch = "open"
+        return True
 
     def _evaluate_and_save(self, snapshot: Snapshot, save: bool) -> bool:
         """What is due between two windows. False for a stop."""
@@ -123,7 +127,7 @@ class Loop:
         position.history.append(record)
         position.epoch = state
         if state == "done":
-            self._schedule.end_epoch()
+            self._schedule.end_epoch(position.scores)
         if self._plugins.report:
             self._plugins.report(run=run, event=Event("epoch", "train", dict(record)))
         self._store.save(snapshot, record)
@@ -153,6 +157,8 @@ class Loop:
     @property
     def done(self) -> bool:
         run, state = self._run, self._position.epoch
+        if self._limits != (limits := (run.recipe.epochs, run.recipe.max_updates)):
+            self._limits, run.epochs = limits, last_epoch(run.recipe)
         if state not in ("cut", "done"):
             return False
         beyond = run.epochs is not None and run.epoch + (state == "done") > run.epochs

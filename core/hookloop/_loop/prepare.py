@@ -21,7 +21,12 @@ _ROUND_SECONDS = 0.1  # between two agreements of the ranks on whether to go on
 
 def prepare_data(run: Run, ranks: Ranks, sets: dict[str, Any], epoch: int) -> bool:
     """False when a stop cuts it short. All ranks call this together."""
-    with closing(_work(run, sets, epoch)) as work:
+    return unless_stopped(run, ranks, _work(run, sets, epoch))
+
+
+def unless_stopped(run: Run, ranks: Ranks, work: Generator[None, None, None]) -> bool:
+    """Run through `work` on every rank. False when a stop on any of them comes first."""
+    with closing(work):
         while True:
             states = ranks.gather((_one_round(run, work), run._stopping))
             if all(done for done, _ in states):

@@ -10,7 +10,7 @@ from torch import Tensor
 from .._api.hooks import Stage
 from .._api.run import Event, Run, Step
 from .._base.containers import mover
-from .._nonfinite.check import NonfiniteCheck
+from .._nonfinite.check import NonfiniteCheck, Skip
 from .._optim.gradients import Gradients
 from .._optim.schedule import Schedule
 from .._plugins.manager import Plugins, Transform, requires_closure
@@ -36,13 +36,15 @@ class Update:
         self._to_device = mover(run.device)
         self._before_check = [each for each in plugins.transforms if each.stage <= Stage.INSPECT]
         self._after_check = [each for each in plugins.transforms if each.stage > Stage.INSPECT]
-        self._needs_closure = bool(plugins.optimizer_step) or any(map(requires_closure, run.optimizers))
 
     def __call__(self, source: BatchSource, position: Position) -> bool:
         """Learn from the next window. False when no rank had a batch, which ends the epoch."""
         run, plugins, strategy, nonfinite = self._run, self._plugins, self._strategy, self._nonfinite
         batches = source.take(run.recipe.accumulate)
-        window, first_step = Window(self._gradients, len(batches)), run.global_train_step
+        window, first_step = (
+            Window(run, self._gradients, len(batches), nonfinite.reads_counts),
+            run.global_train_step,
+        )
         self._gradients.clear()
         nonfinite.before_window()
         try:
@@ -53,26 +55,29 @@ class Update:
                 return False
             run.global_train_step = first_step + on_all_ranks
             # A rank that has run out of data still takes part in the update.
-            skipped = self._apply(
-                window, window.steps[-1] if batches else window.new_step(source.index, None)
-            )
+            skip = self._apply(window, window.steps[-1] if batches else window.new_step(source.index, None))
             strategy.sync_buffers()
         except BaseException:
-            run.global_train_step = first_step  # an unfinished window will be run again
+            if window.stepped:
+                self._count(window, None, source, position)
+            else:
+                run.global_train_step = first_step  # the window will be run again
             raise
-
-        if skipped:
-            run.skipped += 1
-        elif not window.is_empty:
-            run.updates += 1
-            position.sums.include(window.sums)
-        source.advance(len(batches))
-        position.windows += 1
+        self._count(window, skip, source, position)
         if plugins.report:
-            plugins.report(run=run, event=Event("step", "train", window.metrics(), skipped))
+            plugins.report(run=run, event=Event("step", "train", window.metrics(), skip and skip.reason))
         if not window.is_empty:
-            nonfinite.after_window(skipped, window.steps[: window.size])
+            nonfinite.after_window(skip, window.steps[: window.size], window.unread_counts)
         return True
+
+    def _count(self, window: Window, skip: Skip | None, source: BatchSource, position: Position) -> None:
+        if skip:
+            self._run.skipped += 1
+        elif not window.is_empty:
+            self._run.updates += 1
+            position.sums.include(window.sums)
+        source.advance(window.size)
+        position.windows += 1
 
     def _accumulate(self, window: Window, step: Step) -> None:
         """Add one batch's gradients to the window's."""
@@ -97,7 +102,7 @@ class Update:
         else:
             loss.backward()
 
-    def _apply(self, window: Window, step: Step) -> str | None:
+    def _apply(self, window: Window, step: Step) -> Skip | None:
         """Check the gradients, transform them and step the optimizers. Returns the reason for a skip."""
         if window.has_gradients:
             self._transform(self._before_check, window, step)  # UNSCALE, INSPECT
@@ -108,10 +113,12 @@ class Update:
         self._schedule.before_update(step)
         if window.is_empty:
             return None
-        if reason := self._nonfinite.reason_to_skip(window.sums, window.log):
-            return reason
+        if skip := self._nonfinite.reason_to_skip(window.sums, window.log):
+            return skip
         self._transform(self._after_check, window, step)  # NOISE, CLIP_VALUE, CLIP_NORM
-        return window.log.first_veto() or self._step_optimizers(window, step)
+        if not window.log.first_veto() and not self._step_optimizers(window, step):
+            return Skip("non-finite value in the optimizer's search", nonfinite=True)
+        return Skip(veto) if (veto := window.log.first_veto()) else None
 
     def _transform(self, transforms: list[Transform], window: Window, step: Step) -> None:
         parameters = self._gradients.present() if transforms else []
@@ -119,20 +126,22 @@ class Update:
             transform.function(step, parameters)
             window.log.norm = None
 
-    def _step_optimizers(self, window: Window, step: Step) -> str | None:
-        """Returns the reason, if a closure's search had to be undone."""
-        if not self._needs_closure:
-            for optimizer in self._run.optimizers:
-                optimizer.step()
-            return None
-        from .._optim.closure import Closure
+    def _step_optimizers(self, window: Window, step: Step) -> bool:
+        """False if a closure's search had to be undone."""
+        run, plugins = self._run, self._plugins
+        if plugins.optimizer_step or any(map(requires_closure, run.optimizers)):
+            from .._optim.closure import Closure
 
-        closure = Closure(self._run, self._plugins, self._gradients, window.sums, lambda: self._again(window))
-        return closure.step_all(step)
+            closure = Closure(run, plugins, self._gradients, window, lambda: self._again(window))
+            return closure.step_all(run.optimizers, step)
+        for optimizer in run.optimizers:
+            with window.stepping():
+                optimizer.step()
+        return True
 
     def _again(self, window: Window) -> float:
         """For a closure: the window's loss and gradients at the present weights."""
-        run, again = self._run, Window(self._gradients, window.size)
+        run, again = self._run, Window(self._run, self._gradients, window.size, reads_counts=True)
         self._gradients.clear()
         with torch.enable_grad():
             for step in window.steps:

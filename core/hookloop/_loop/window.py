@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from .._api.metrics import Metrics, Sums, interpret
-from .._api.run import Step
+from .._api.run import Run, Step
 from .._api.step_log import StepLog
 from .._base.errors import EngineError
 from .._base.numbers import Number
@@ -19,10 +22,8 @@ from .._optim.gradients import Gradients
 class Window:
     """`Update` makes one for each update, and calls its methods in the order in which they stand here."""
 
-    __slots__ = ("_divisor", "_exact", "_gradients", "has_gradients", "log", "size", "steps", "sums")
-
-    def __init__(self, gradients: Gradients, size: int) -> None:
-        self._gradients = gradients
+    def __init__(self, run: Run, gradients: Gradients, size: int, reads_counts: bool) -> None:
+        self._run, self._gradients, self._reads_counts = run, gradients, reads_counts
         self._divisor: Number | None = None
         self._exact = size == 1  # whether the divisor is the count itself
         self.size = size
@@ -30,7 +31,10 @@ class Window:
         self.steps: list[Step] = []
         self.sums = Sums()
         self.log = StepLog(gradients.norm)
+        self.unread_counts: list[Tensor] = []
         self.has_gradients = False
+        self.stepped = False
+        """Whether an optimizer may have changed the weights, so that the window must not be run again."""
 
     @property
     def count(self) -> Number:
@@ -57,17 +61,30 @@ class Window:
         if type(result) is Tensor and not result.ndim and result.requires_grad:  # the commonest, in short
             self.sums.include({"loss": (result.detach(), 1)})
             return result
-        total, sums = interpret(result)
+        total, sums = interpret(result, self._run._warn_once)
         count = sums["loss"][1]
         self.sums.include(sums)
         if isinstance(total, Tensor) and total.requires_grad:
-            return total if isinstance(count, Tensor) or count else None
+            return None if self._is_zero(count) else total
         if count:
             raise EngineError(
                 "the step function's loss does not depend on a trainable parameter: look for item(), "
                 "detach(), no_grad() or a frozen model, or return None to leave the batch out"
             )
         return None
+
+    def _is_zero(self, count: Number) -> bool:
+        """A total over nothing may be NaN, and its gradients would spoil those of the other batches."""
+        if not isinstance(count, Tensor):
+            return not count
+        if self.size == 1 and self._run.world_size == 1:  # there are no others
+            return False
+        if count.is_cpu:
+            return bool(np.asarray(count == 0))
+        if self._reads_counts:
+            return not count.item()
+        self.unread_counts.append(count)
+        return False
 
     def use_common_divisor(self, count: float) -> None:
         """Switch to the divisor that every rank derives from their common count."""
@@ -109,6 +126,16 @@ class Window:
             self.sums.include(part)
         self.log.merge(list(logs))
         self.log.norm = next((norm for norm in norms if norm and not math.isfinite(norm)), norms[0])
+
+    @contextmanager
+    def stepping(self) -> Iterator[None]:
+        """Around an optimizer's step. An interrupt may come at any point in it, and an error comes first."""
+        before, self.stepped = self.stepped, True
+        try:
+            yield
+        except Exception:
+            self.stepped = before
+            raise
 
     def metrics(self) -> Metrics:
         return Metrics(self.sums, self.log.values)

@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import logging
 import math
-from typing import Any
+from typing import Any, NamedTuple
+
+from torch import Tensor
 
 from .._api.metrics import Sums
 from .._api.run import Run, Step
 from .._api.step_log import StepLog
 from .._base import rng
-from .._base.containers import listing, seq_tags
 from .._base.errors import EngineError
+from .._base.numbers import read
 from .._base.ranks import Ranks
 from .._optim.gradients import Gradients
 from .._plugins.manager import Plugins
@@ -22,73 +24,81 @@ log = logging.getLogger("hookloop")
 _MOST_SKIPS = 25
 
 
+class Skip(NamedTuple):
+    reason: str
+    nonfinite: bool = False
+    """Whether it is this check's own, whatever words a plugin may choose for a veto."""
+
+
 class NonfiniteCheck:
     def __init__(self, run: Run, plugins: Plugins, ranks: Ranks, gradients: Gradients) -> None:
         self._run, self._plugins, self._ranks, self._gradients = run, plugins, ranks, gradients
         self._policy = run.recipe.on_nonfinite
         self.enabled = self._policy != "ignore"
         self.skips_in_a_row = 0
+        self.reads_counts = run.world_size > 1
+        """Whether a count on the device is read before its backward, to leave out a batch that has none."""
         self._streams: dict[str, Any] | None = None
-        self._buffers = BufferBackup(run.model)
+        self.start()
 
     def start(self) -> None:
         """The model's buffers may have been loaded or replaced."""
-        self._buffers = BufferBackup(self._run.model)
+        self._buffers, self._scans = BufferBackup(self._run.model), self._gradients.scans
 
     def before_window(self) -> None:
         """Keep what it takes to undo it, and to replay it if it may be the last."""
         if self.enabled:
+            if self._scans != self._gradients.scans:
+                self._scans = self._gradients.scans
+                self._buffers.scan()
             self._buffers.save()
         if self._policy == "stop" or self.skips_in_a_row >= _MOST_SKIPS - 1:
             self._streams = rng.capture(self._run.device)
 
-    def reason_to_skip(self, sums: Sums, notes: StepLog) -> str | None:
-        """Why the window must not update, if there is a reason. All ranks come to the same one."""
-        if not self.enabled:
-            return notes.first_veto()
-        if not math.isfinite(sum(sums["loss"])):  # the total or the count
+    def reason_to_skip(self, sums: Sums, notes: StepLog) -> Skip | None:
+        """All ranks come to the same one."""
+        veto = notes.first_veto()
+        if self.enabled and not math.isfinite(sum(sums["loss"])):  # the total or the count
             problem = "non-finite loss"
-        elif notes.first_veto() or math.isfinite(notes.grad_norm()):
-            return notes.first_veto()  # a scaler's overflow is routine, and says so itself
+        elif veto:
+            return Skip(veto)  # a scaler's overflow is routine, and says so itself
+        elif not self.enabled or math.isfinite(notes.grad_norm()):
+            return None
         elif math.isfinite(norm := self._gradients.huge_norm()):
             notes.norm = norm
             return None
         else:
             problem = "non-finite gradient"
         self._buffers.restore()
-        return problem
+        return Skip(problem, nonfinite=True)
 
-    def after_window(self, skipped: str | None, steps: list[Step]) -> None:
-        """Warn of a skip, or stop for it."""
-        self.skips_in_a_row = self.skips_in_a_row + 1 if skipped else 0
-        if not skipped:
+    def after_window(self, skip: Skip | None, steps: list[Step], counts: list[Tensor]) -> None:
+        """Warn of a skip, or stop for it. `counts` are those on the device that nobody has read."""
+        self.skips_in_a_row = self.skips_in_a_row + 1 if skip else 0
+        if not skip:
             return
-        run, spoiled = self._run, skipped.startswith("non-finite")
+        self.reads_counts = self.reads_counts or (len(counts) > 1 and 0 in read(counts))
+        from . import report
+
+        run, hopeless = self._run, self.skips_in_a_row >= _MOST_SKIPS
         where = f"epoch {run.epoch}, step {run.global_train_step}"
-        if spoiled or self.skips_in_a_row >= _MOST_SKIPS:
-            mine = [tag for step in steps for tag in seq_tags(step.batch)]
-            if tags := [tag for part in self._ranks.gather(mine) for tag in part]:
-                where += f", seq_tag {listing(tags)}"
-        if spoiled and self._policy == "stop":
-            self._stop(f"{skipped} in {where}", skipped, steps)
-        if self.skips_in_a_row >= _MOST_SKIPS:
+        if skip.nonfinite or hopeless:
+            where += report.tags(self._ranks, steps)
+        message = f"{skip.reason} in {where}"
+        if skip.nonfinite and self._policy == "stop":
+            self._stop(message, skip, steps)
+        if hopeless:
             self._stop(
-                f"{self.skips_in_a_row} updates in a row were skipped, the last for {skipped} in {where}",
-                skipped,
-                steps,
+                f"{self.skips_in_a_row} updates in a row were skipped, the last for {message}", skip, steps
             )
-        log.log(logging.WARNING if spoiled else logging.INFO, "%s in %s: update skipped", skipped, where)
+        if skip.nonfinite:
+            report.require_sound_parameters(run.model, self._ranks, message)
+        log.log(logging.WARNING if skip.nonfinite else logging.INFO, "%s: update skipped", message)
 
-    def state_dict(self) -> dict[str, Any]:
-        return {"skips_in_a_row": self.skips_in_a_row}
+    def _stop(self, message: str, skip: Skip, steps: list[Step]) -> None:
+        from .report import find_cause
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.skips_in_a_row = state["skips_in_a_row"]
-
-    def _stop(self, message: str, skipped: str, steps: list[Step]) -> None:
-        from .report import find_cause  # few runs ever need it
-
-        if skipped == "non-finite loss":  # its gradients say nothing, and may be another rank's
+        if skip == ("non-finite loss", True):  # its gradients say nothing, and may be another rank's
             self._gradients.clear()
         findings = find_cause(self._run, self._plugins, steps, self._streams)
         if self.enabled:
@@ -96,3 +106,10 @@ class NonfiniteCheck:
         raise EngineError(
             "\n".join([message, *(line for part in self._ranks.gather(findings) for line in part)])
         )
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"skips_in_a_row": self.skips_in_a_row, "reads_counts": self.reads_counts}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.skips_in_a_row = state["skips_in_a_row"]
+        self.reads_counts = self._run.world_size > 1 or state.get("reads_counts", False)

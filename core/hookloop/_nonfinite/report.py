@@ -1,4 +1,4 @@
-"""Saving and replaying the window that stopped a run, to find where it went wrong."""
+"""What to say of a window that was not finite. The one that stops a run is saved and replayed."""
 
 from __future__ import annotations
 
@@ -14,10 +14,33 @@ from .._api.metrics import interpret
 from .._api.run import Run, Step
 from .._base import rng
 from .._base.atomic import replacing
-from .._base.containers import leaves, named_parts
+from .._base.containers import leaves, listing, named_parts, seq_tags
+from .._base.errors import EngineError
+from .._base.numbers import read
+from .._base.ranks import Ranks
 from .._base.state_dicts import on_cpu, plain_state
 from .._plugins.manager import Plugins
 from .._plugins.step_function import call_in_context
+
+
+def tags(ranks: Ranks, steps: list[Step]) -> str:
+    """For a message: the window's sequences, on all ranks."""
+    mine = [tag for step in steps for tag in seq_tags(step.batch)]
+    found = [tag for part in ranks.gather(mine) for tag in part]
+    return f", seq_tag {listing(found)}" if found else ""
+
+
+def require_sound_parameters(model: nn.Module, ranks: Ranks, message: str) -> None:
+    """Only buffers are rolled back. A copy of the frozen parameters would double a pretrained model."""
+    frozen = {name: p for name, p in model.named_parameters() if not p.requires_grad}
+    frozen = {name: p for name, p in frozen.items() if p.is_floating_point() and not nn.parameter.is_lazy(p)}
+    verdicts = read([parameter.isnan().any() for parameter in frozen.values()])
+    mine = [name for name, spoiled in zip(frozen, verdicts, strict=True) if spoiled]
+    if spoiled := [name for part in ranks.gather(mine) for name in part]:
+        raise EngineError(
+            f"{message} has left NaN in the parameter {spoiled[0]!r}, which the model changes by itself; "
+            "make it a buffer with register_buffer, so that a bad batch can be undone"
+        )
 
 
 def find_cause(run: Run, plugins: Plugins, steps: list[Step], streams: dict[str, Any] | None) -> list[str]:
@@ -70,7 +93,7 @@ def _find_nonfinite_module(
         results = [call_in_context(run.recipe.step, run, plugins, step) for step in steps]
     if culprits:
         return [*lines, f"Replayed, the first module whose output is not finite is {culprits[0]}."]
-    if not _finite([interpret(result)[0] for result in results if result is not None]):
+    if not _finite([interpret(result, run._warn_once)[0] for result in results if result is not None]):
         return [
             *lines,
             "Replayed, each module's output is finite: look at the step function's own arithmetic.",

@@ -5,9 +5,9 @@ from __future__ import annotations
 import torch
 from torch import Tensor, nn
 
-from .._base.buffers import Slot, slots
+from .._base.buffers import Slot
 from .._base.numbers import read
-from .._base.torch_private import version
+from .._base.torch_private import persistent_buffers, version
 
 _RECHECK = 100  # windows between two looks at the buffers that have seemed constant
 
@@ -16,24 +16,35 @@ class BufferBackup:
     """Copies the buffers that change before each window, and constant ones only once."""
 
     def __init__(self, model: nn.Module) -> None:
-        self._slots = slots(model)
-        # Batch norm's kernels write to their buffers without marking them as changed.
-        self._moving = {slot for slot in self._slots if getattr(slot[0], "track_running_stats", False)}
+        self._model = model
+        self._moving: set[Slot] = set()
         self._kept: dict[Slot, tuple[Tensor, int, Tensor]] = {}
+        self._empty: list[tuple[Slot, Tensor | None]] = []
+        """Those that were None, or lazy."""
         self._windows = 0
+        self.scan()
+
+    def scan(self) -> None:
+        modules = self._model.modules()
+        self._slots = [(module, name) for module in modules for name in persistent_buffers(module)]
+        self._kept = {slot: self._kept[slot] for slot in self._slots if slot in self._kept}
+        # Batch norm's kernels write to their buffers without marking them as changed.
+        self._moving |= {slot for slot in self._slots if getattr(slot[0], "track_running_stats", False)}
 
     def save(self) -> None:
-        if not self._slots:
-            return
         self._windows += 1
         if self._windows % _RECHECK == 2:
+            self.scan()
             self._find_quiet_changes()
-        copies, sources = [], []
+        copies, sources, self._empty = [], [], []
         for slot in self._slots:
-            buffer, kept = getattr(*slot), self._kept.get(slot)
-            if kept is None or kept[0] is not buffer or kept[2].shape != buffer.shape:
-                self._kept[slot] = (buffer, version(buffer), buffer.detach().clone())
-            elif slot in self._moving or kept[1] != version(buffer):
+            buffer, kept = getattr(*slot, None), self._kept.get(slot)
+            if buffer is None or nn.parameter.is_lazy(buffer):
+                self._kept.pop(slot, None)
+                self._empty.append((slot, buffer))
+            elif kept is None or kept[0] is not buffer or kept[2].shape != buffer.shape:
+                self._kept[slot] = (buffer, _version(buffer), buffer.detach().clone())
+            elif slot in self._moving or kept[1] != _version(buffer):
                 self._moving.add(slot)
                 copies.append(kept[2])
                 sources.append(buffer.detach())
@@ -42,19 +53,29 @@ class BufferBackup:
 
     def _find_quiet_changes(self) -> None:
         """An update through `.data` shows only in the values."""
-        quiet = [
-            s for s in self._slots if s not in self._moving and getattr(*s).shape == self._kept[s][2].shape
-        ]
-        quiet = [slot for slot in quiet if getattr(*slot).layout == torch.strided]
-        changed = read([(getattr(*slot) != self._kept[slot][2]).any() for slot in quiet])
+        quiet = {
+            slot: (buffer != copy).any()
+            for slot, (buffer, _, copy) in self._kept.items()
+            if slot not in self._moving and buffer.shape == copy.shape and buffer.layout == torch.strided
+        }
+        changed = read(list(quiet.values()))
         self._moving.update(slot for slot, moved in zip(quiet, changed, strict=True) if moved)
 
     def restore(self) -> None:
-        if self._kept:
-            self._find_quiet_changes()  # or the undoing would hide them
+        self._find_quiet_changes()  # or the undoing would hide them
         for slot, (buffer, _, copy) in self._kept.items():
-            if buffer.shape == copy.shape:
-                buffer.data.copy_(copy)  # through `.data`, so that a constant still counts as one
-            else:
-                buffer.data = copy.clone()
+            with torch.inference_mode(buffer.is_inference()):
+                if buffer.shape == copy.shape:
+                    buffer.data.copy_(copy)  # through `.data`, so that a constant still counts as one
+                else:
+                    buffer.data = copy.clone()
             setattr(*slot, buffer)
+        for (module, name), lazy in self._empty:
+            if lazy is None and hasattr(module, name):
+                setattr(module, name, None)
+            elif callable(reset := getattr(module, "reset_running_stats", None)):
+                reset()
+
+
+def _version(buffer: Tensor) -> int:
+    return 0 if buffer.is_inference() else version(buffer)

@@ -1,12 +1,14 @@
-"""Optimizer steps that may run their window again, as LBFGS's do."""
+"""Optimizer steps that go through plugins, or that may run their window again, as LBFGS's and SAM's do."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from contextlib import AbstractContextManager, suppress
+from typing import Protocol
 
 import torch
-from torch.optim import Optimizer
+from torch.optim import LBFGS, Optimizer
 
 from .._api.hooks import Stage
 from .._api.metrics import Sums
@@ -17,45 +19,69 @@ from .._plugins.manager import Plugins, requires_closure
 from .gradients import Gradients
 
 
+class Stepped(Protocol):
+    """What a closure needs of the window."""
+
+    sums: Sums
+
+    def stepping(self) -> AbstractContextManager[None]: ...
+
+
+class _Vetoed(Exception):
+    """Unwinds the wrappers of `optimizer_step` without calling its owner."""
+
+
 class Closure:
     def __init__(
-        self, run: Run, plugins: Plugins, gradients: Gradients, sums: Sums, recompute: Callable[[], float]
+        self,
+        run: Run,
+        plugins: Plugins,
+        gradients: Gradients,
+        window: Stepped,
+        recompute: Callable[[], float],
     ) -> None:
         self._run, self._plugins, self._gradients = run, plugins, gradients
-        self._sums, self._recompute = sums, recompute
-        self._current = False
-        """Whether the window's loss and gradients are still those of the weights."""
+        self._window, self._recompute = window, recompute
+        self._free = False
+        """Whether the next call may give the loss and the gradients that are already there."""
 
-    def step_all(self, step: Step) -> str | None:
-        """Step each optimizer. Returns the reason, if the update had to be undone."""
-        searching = [optimizer for optimizer in self._run.optimizers if requires_closure(optimizer)]
-        plain = [optimizer for optimizer in self._run.optimizers if optimizer not in searching]
+    def step_all(self, optimizers: list[Optimizer], step: Step) -> bool:
+        """Step each optimizer, up to a veto. False if a search went non-finite, and has been undone."""
+        searching = [optimizer for optimizer in optimizers if requires_closure(optimizer)]
+        plain = [optimizer for optimizer in optimizers if optimizer not in searching]
         checks = searching and self._run.recipe.on_nonfinite != "ignore"
         before = [parameter.detach().clone() for parameter in self._gradients.trained] if checks else []
-        # A search overwrites the gradients, so it comes last; it starts afresh if weights have moved.
+        # A search overwrites the gradients, so it comes last. Only LBFGS calls before it moves the weights.
         for number, optimizer in enumerate(plain + searching):
-            self._current = number == 0 or optimizer in plain
-            self._step(optimizer, step, optimizer in searching)
+            self._free = optimizer in plain or (number == 0 and isinstance(optimizer, LBFGS))
+            if not step._log.first_veto():
+                self._step(optimizer, step, optimizer in searching)
         if not checks or all(read([parameter.isfinite().all() for parameter in self._gradients.trained])):
-            return None
+            return True
         with torch.no_grad():
             torch._foreach_copy_(list(self._gradients.trained), before)
         for optimizer in searching:
             optimizer.state.clear()  # its history holds the same values
-        return "non-finite value in the optimizer's search"
+        return False
 
     def _step(self, optimizer: Optimizer, step: Step, searches: bool) -> None:
         if self._plugins.optimizer_step:
-            self._plugins.optimizer_step(run=self._run, step=step, optimizer=optimizer, closure=self)
-        elif searches:
-            optimizer.step(self)
+            with suppress(_Vetoed):
+                self._plugins.optimizer_step(run=self._run, step=step, optimizer=optimizer, closure=self)
         else:
-            optimizer.step()
+            with self._window.stepping():
+                optimizer.step(*([self] if searches else []))
+
+    def around_owner(self, step: Step) -> AbstractContextManager[None]:
+        """Between the wrappers of `optimizer_step` and its owner."""
+        if step._log.first_veto():
+            raise _Vetoed
+        return self._window.stepping()
 
     def __call__(self) -> float:
-        if self._current:
-            self._current = False
-            return self._sums.means().get("loss", math.nan)
+        if self._free:
+            self._free = False
+            return self._window.sums.means().get("loss", math.nan)
         changers = sorted({t.plugin for t in self._plugins.transforms if t.stage != Stage.INSPECT})
         if changers or self._run.world_size > 1:
             beside = f"beside plugin {changers[0]!r}" if changers else "with several ranks"

@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+import logging
 import math
-from operator import attrgetter
+from operator import attrgetter, is_
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from .._base.containers import listing
 from .._base.numbers import Number, read
+
+log = logging.getLogger("hookloop")
 
 _FULL = {torch.float32, torch.float64, torch.complex64, torch.complex128}
 _PIECE = 1 << 18
@@ -22,32 +26,61 @@ def parameters_of(optimizers: list[Optimizer]) -> list[nn.Parameter]:
 
 
 class Gradients:
+    """It follows a model and optimizers that change in mid-run, at the cost of a glance in each update."""
+
     def __init__(self, model: nn.Module, optimizers: list[Optimizer]) -> None:
         self._model, self._optimizers = model, optimizers
-        self._size = -1
+        self._owned: list[nn.Parameter] = []
+        self._known: set[nn.Parameter] | None = None
+        self._cleared_here: list[nn.Parameter] = []
+        self._self_clearing: list[Optimizer] = []
+        self._without_gradient = -1
         self.trained: list[nn.Parameter] = []
-        self._every: list[nn.Parameter] = []
+        self.scans = 0
+        """How often the model has been walked for a sign of change."""
 
     def clear(self) -> None:
-        self.refresh()
-        for parameter in self._every:
+        # A parameter that the model has lost shows by getting no gradient.
+        without = [parameter.grad is None for parameter in self._cleared_here].count(True)
+        if without != self._without_gradient:
+            self._without_gradient = without
+            self.scan()
+        else:
+            self.refresh()
+        for parameter in self._cleared_here:
             parameter.grad = None
+        for optimizer in self._self_clearing:
+            optimizer.zero_grad()
 
     def refresh(self) -> None:
-        """Notice parameters that an optimizer has gained, which is how people unfreeze a layer."""
-        size = 0
-        for optimizer in self._optimizers:
-            for group in optimizer.param_groups:
-                size += len(group["params"])
-        if size != self._size:
-            self._size = size
-            self._collect()
+        """Notice parameters that an optimizer has gained or lost, as when a layer is unfrozen."""
+        owned = parameters_of(self._optimizers)
+        if len(owned) != len(self._owned) or not all(map(is_, owned, self._owned)):
+            self.scan()
 
-    def _collect(self) -> None:
-        owned = dict.fromkeys(parameters_of(self._optimizers))
+    def scan(self) -> None:
+        self.scans += 1
+        self._owned = parameters_of(self._optimizers)
+        owned, names = set(self._owned), {p: name for name, p in self._model.named_parameters()}
         # In the model's order, so that the norm rounds as that of `model.parameters()` does.
-        self._every = list(dict.fromkeys([*self._model.parameters(), *owned]))
-        self.trained = [parameter for parameter in self._every if parameter in owned]
+        every = list(dict.fromkeys([*names, *self._owned]))
+        self.trained = [parameter for parameter in every if parameter in owned]
+        # Some optimizers keep more than `.grad`, as Opacus's does. Torch's own `zero_grad` is only slower.
+        self._self_clearing = [
+            each
+            for each in self._optimizers
+            if getattr(each.zero_grad, "__func__", None) is not Optimizer.zero_grad
+        ]
+        theirs = set(parameters_of(self._self_clearing))
+        self._cleared_here = [parameter for parameter in every if parameter not in theirs]
+        known, self._known = self._known, set(every)
+        new = [] if known is None else [p for p in names if p.requires_grad and p not in known]
+        if untrained := [names[parameter] for parameter in new if parameter not in owned]:
+            log.warning(
+                "the model has new parameters that no optimizer holds, so they are not trained: %s. "
+                "Put them into a group of run.optimizers, or set requires_grad to False",
+                listing(untrained, most=5),
+            )
 
     def present(self) -> list[nn.Parameter]:
         return [parameter for parameter in self.trained if parameter.grad is not None]

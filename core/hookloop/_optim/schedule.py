@@ -10,6 +10,7 @@ from typing import Any
 from torch import Tensor
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
+from .._api.recipe import require_arguments
 from .._api.run import Run, Step
 from .._base.errors import EngineError, suggest
 from .._base.torch_private import mark_stepped
@@ -28,6 +29,9 @@ class Schedule:
         self.schedulers = [
             _scheduler(run, optimizer) for optimizer in run.optimizers if run.recipe.lr_scheduler
         ]
+        self._groups: list[int] = []
+        self._counters: tuple[Any, ...] = ()
+        """What the function was last given, and `_groups` for whom."""
         self._stepped = 0
         """The updates that the schedulers have seen."""
         if self._function:
@@ -49,7 +53,9 @@ class Schedule:
             self._run.epoch_continuous = done
         self._apply(done)
 
-    def end_epoch(self) -> None:
+    def end_epoch(self, scores: dict[str, float]) -> None:
+        for scheduler in filter(_is_told_the_time, self.schedulers):
+            scheduler.step(self._run.epoch, scores.get("dev/loss"))
         if self.has_progress:
             self._run.epoch_continuous = float(self._run.epoch)
 
@@ -60,15 +66,16 @@ class Schedule:
         elif self._stepped < self._run.updates:
             self._stepped = self._run.updates
             for scheduler in self.schedulers:
-                if not isinstance(scheduler, ReduceLROnPlateau):
-                    mark_stepped(scheduler.optimizer)
-                    scheduler.step()
+                _step(scheduler, self._run.updates)
 
     def before_update(self, step: Step) -> None:
         """Log the first group's rate. Some optimizers find their own, and have None."""
         if not self.has_progress and self._function:  # a plugin may only provide it from `pre_step` on
             self.require_progress()
-        if (rate := self._run.optimizers[0].param_groups[0].get("lr")) is not None:
+        optimizers = self._run.optimizers
+        if self._function and self._groups != [id(g) for each in optimizers for g in each.param_groups]:
+            self._set_rates(done=self._groups)  # a group that was added since the last call
+        if (groups := optimizers[0].param_groups) and (rate := groups[0].get("lr")) is not None:
             step.log("lr", rate)
 
     def evaluated(self, scores: dict[str, float]) -> None:
@@ -87,10 +94,18 @@ class Schedule:
         if not self._function:
             return
         run = self._run
-        for optimizer in run.optimizers:
+        self._counters = (run.epoch, epoch_continuous, run.global_train_step, run.updates)
+        self._set_rates(done=[])
+
+    def _set_rates(self, done: list[int]) -> None:
+        assert self._function
+        self._groups = []
+        for optimizer in self._run.optimizers:
             for group in optimizer.param_groups:
-                initial = group.setdefault("initial_lr", group["lr"])
-                values = (initial, run.epoch, epoch_continuous, run.global_train_step, run.updates)
+                self._groups.append(id(group))
+                if id(group) in done and "initial_lr" in group:
+                    continue
+                values = (group.setdefault("initial_lr", float(group["lr"])), *self._counters)
                 rate = self._function(**{name: values[place] for name, place in self._inputs})
                 if not isinstance(rate, float | Real | Tensor) or not 0 <= rate < math.inf:
                     raise EngineError(f"the schedule must return a finite rate of 0 or more, not {rate!r}")
@@ -118,11 +133,31 @@ def _inputs(function: Any) -> tuple[set[str], list[tuple[str, int]]]:
     return named, [(name, place) for place, name in enumerate(_INPUTS) if takes_all or name in named]
 
 
+def _is_told_the_time(scheduler: Any) -> bool:
+    """timm's schedulers count nothing themselves."""
+    return hasattr(scheduler, "step_update")
+
+
+def _step(scheduler: Any, updates: int) -> None:
+    if _is_told_the_time(scheduler):
+        scheduler.step_update(updates)
+    elif not isinstance(scheduler, ReduceLROnPlateau):
+        mark_stepped(scheduler.optimizer)
+        try:
+            scheduler.step()
+        except ValueError as error:
+            if len(getattr(scheduler, "base_lrs", ())) != len(scheduler.optimizer.param_groups):
+                error.add_note("If the optimizer's groups have changed: only a `schedule` follows that.")
+            raise
+
+
 def _scheduler(run: Run, optimizer: Any) -> Any:
     assert run.recipe.lr_scheduler
     scheduler = run.recipe.lr_scheduler(optimizer)
     if getattr(scheduler, "optimizer", None) is not optimizer or not hasattr(scheduler, "state_dict"):
         raise EngineError(f"lr_scheduler must return a torch scheduler for its optimizer, not {scheduler!r}")
+    if not isinstance(scheduler, ReduceLROnPlateau) and not _is_told_the_time(scheduler):
+        require_arguments(f"{type(scheduler).__name__}.step", scheduler.step)
     if isinstance(scheduler, ReduceLROnPlateau):
         if run.recipe.eval_data is None:
             raise EngineError("ReduceLROnPlateau follows the evaluation loss, so it needs eval_data")

@@ -15,6 +15,7 @@ from .._api.run import Event, Run
 from .._base.errors import EngineError
 
 _SECONDS, _LINES = 2.0, 256  # how far the file may lag; a write for each step would slow small ones
+_FIELDS = frozenset({"kind", "step", "epoch", "skipped"})  # a metric with such a name gives way
 _encode = json.JSONEncoder(allow_nan=False, ensure_ascii=False).encode
 
 
@@ -82,7 +83,9 @@ def _line(event: Event, step: int, epoch: int) -> str:
     if event.skipped:
         head["skipped"] = event.skipped
     values = event.metrics.as_dict() if isinstance(event.metrics, Metrics) else event.metrics
-    entry = {**head, **values, **head}  # first in the line, and never overwritten by a metric
+    if event.kind == "step" and not _FIELDS.isdisjoint(values):
+        values = {f"train/{key}" if key in _FIELDS else key: value for key, value in values.items()}
+    entry = {**head, **values}
     try:
         return _encode(entry) + "\n"
     except ValueError:  # JSON has neither NaN nor infinity

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Generator, Iterable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -86,6 +86,8 @@ class Plugins:
         self.report = self._caller("report")
         self.backward = self._owned("backward")
         self.optimizer_step = self._owned("optimizer_step")
+        if self.optimizer_step:
+            self._manager.register(_AroundOwner(), "(around optimizer_step)")
         self._caller("grad_transforms")
         for name in self.by_name:
             others = [each for other, each in self._manager.list_name_plugin() if other != name]
@@ -154,6 +156,13 @@ class _OptimizerStep:
     @hooks.hookimpl
     def optimizer_step(self, optimizer: Any, closure: Callable[[], float]) -> None:
         optimizer.step(*([closure] if requires_closure(optimizer) else []))
+
+
+class _AroundOwner:
+    @hooks.hookimpl(wrapper=True, trylast=True)
+    def optimizer_step(self, step: Any, closure: Any) -> Generator[None, object, object]:
+        with closure.around_owner(step):
+            return (yield)
 
 
 _DEFAULTS = {"backward": _Backward, "optimizer_step": _OptimizerStep}

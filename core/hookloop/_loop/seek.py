@@ -1,0 +1,105 @@
+"""Bringing the training data back to where a checkpoint left it."""
+
+from __future__ import annotations
+
+import itertools
+import logging
+import time
+from collections.abc import Generator, Iterator
+from typing import Any
+
+from torch.utils.data import DataLoader
+
+from .._api.run import Run
+from .._base import rng
+from .._base.loaders import fingerprint, keeps_workers, knows_its_position, one_pass, set_epoch
+from .._base.ranks import Ranks
+from .._base.torch_private import end_persistent_workers
+from .prepare import unless_stopped
+
+log = logging.getLogger("hookloop")
+
+_SLOW_SECONDS = 2
+_SLOW = """to resume, train_data is read again up to batch %d, which will take about %.0f s, and longer the \
+further the epoch has got. Data that knows its own position is spared that:
+    def state_dict(self): return {"position": self.position}
+    def load_state_dict(self, state): self.position = state["position"]  # where __iter__ goes on"""
+
+
+class Seek:
+    """To the middle of an epoch. Every rank runs one, also if it has no `saved` state to get back to."""
+
+    def __init__(self, run: Run, data: Any, saved: dict[str, Any] | None) -> None:
+        self._run, self._data, self._saved = run, data, saved
+        self.iterator: Iterator[Any] | None = None
+        self.last: Any = None
+
+    def run(self, ranks: Ranks) -> bool:
+        """False when a stop cuts it short."""
+        with rng.undisturbed(self._run.device):
+            return unless_stopped(self._run, ranks, self._steps())
+
+    def _steps(self) -> Generator[None, None, None]:
+        run, data, saved = self._run, self._data, self._saved
+        if saved is None:
+            return
+        if keeps_workers(data) and run.epoch == 1:
+            end_persistent_workers(data)
+        elif keeps_workers(data):
+            _start_workers(data)
+        set_epoch(data, run.epoch)
+        rng.restore(saved["origin"]["global"], run.device)
+        rng.restore_own(saved["origin"]["own"], data)
+        asked = _load_position(data, saved)
+        if asked and isinstance(data, DataLoader) and data.num_workers:
+            _warn_of_workers()
+        self.iterator = iter(data)
+        if not asked:
+            yield from self._replay(one_pass(self.iterator), saved)
+        rng.restore_own(saved["own"], data)
+
+    def _replay(self, batches: Iterator[Any], saved: dict[str, Any]) -> Iterator[None]:
+        index, count, began, warned = saved["index"], 0, time.monotonic(), False
+        for count, batch in enumerate(itertools.islice(batches, index + saved["exhausted"]), 1):
+            self.last = batch
+            if not warned and (seconds := time.monotonic() - began) > _SLOW_SECONDS:
+                warned = True
+                log.warning(_SLOW, index, seconds * index / count)
+            yield
+        if count != index:
+            log.warning("the resume is not exact: train_data now ends elsewhere than at the saved position")
+        elif saved["last"] not in (None, fingerprint(self.last)):
+            log.warning(
+                "the resume may not be exact: replayed, train_data gave another batch %d than before. "
+                "That is harmless if only its augmentation differs; else give the data a state_dict",
+                index,
+            )
+
+
+def after_epoch(run: Run, data: Any, saved: dict[str, Any]) -> None:
+    """Leave the data as the previous epoch left it."""
+    with rng.undisturbed(run.device):
+        asked = _load_position(data, saved)
+        if keeps_workers(data):
+            _start_workers(data)
+        elif asked and isinstance(data, DataLoader):
+            iter(data)  # restoring a finished pass draws a seed that the whole run never drew
+    rng.restore_own(saved["own"], data)
+
+
+def _load_position(data: Any, saved: dict[str, Any]) -> bool:
+    if asked := knows_its_position(data) and saved["asked"] is not None:
+        data.load_state_dict(saved["asked"])
+    return asked
+
+
+def _start_workers(data: Any) -> None:
+    iter(data)  # only a loader's first pass draws its persistent workers' seed
+    _warn_of_workers()
+
+
+def _warn_of_workers() -> None:
+    log.warning(
+        "the random streams inside train_data's workers cannot be restored: the resume is exact only if "
+        "the dataset draws no random numbers. hookloop.data.Batches seeds each item instead"
+    )
