@@ -106,7 +106,7 @@ def interpret(result: Any, warn: Callable[[str], None], weight: float = 1) -> tu
             count = detached(scalar(value.count, f"the count of the step function's {key}"))
             if not isinstance(count, Tensor) and not count >= 0:
                 raise EngineError(f"the count of the step function's {key} must be 0 or more, not {count}")
-        elif key == "loss" or _is_scalar(value):
+        elif key == "loss" or (_is_scalar(value) and key != "logits"):  # those of a batch of one
             total, count = scalar(value, f"the step function's {key}"), weight
             total = total if weight == 1 else total * weight
         else:

@@ -26,7 +26,7 @@ class Remembering(torch.optim.SGD):
 
 
 def test_an_optimizer_of_its_own_zero_grad_gets_that_called():
-    assert descend([1, 2, float("nan"), 4], optimizer=Remembering) == [-7]
+    assert descend([1, 2, float("nan"), 4], optimizer=lambda model: Remembering(model)) == [-7]
 
 
 class Sam(torch.optim.SGD):
