@@ -5,9 +5,10 @@ from __future__ import annotations
 import copy
 import dataclasses
 import functools
+import logging
 import os
-from collections.abc import Collection, Generator, Iterable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Collection, Generator, Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -26,8 +27,10 @@ from ._loop.batch_source import BatchSource
 from ._loop.epochs import Loop
 from ._loop.rng_state import RngState
 from ._loop.seams import CheckpointStore, Strategy
+from ._nonfinite.weights import WeightCheck
 from ._optim.build import build_optimizers, check_closures, initial_settings
 from ._optim.gradients import Gradients, parameters_of
+from ._optim.modes import has_modes
 from ._optim.schedule import Schedule
 from ._plugins.manager import Plugins, Trace
 
@@ -35,6 +38,8 @@ if TYPE_CHECKING:
     from ._inference.evaluator import Evaluator
     from ._persistence.run_directory import RunDirectory
     from ._persistence.state import TrainingState
+
+log = logging.getLogger("hookloop")
 
 
 class Engine:
@@ -44,6 +49,7 @@ class Engine:
     names plugins to leave out, along with their saved state. With a `run_dir`, training saves
     there and resumes from there. `seed` is for private random streams, such as gradient noise.
     `trace(place, owner, function)` may return a wrapper for each function that the loop will call.
+    `settings` join `run.settings`, for trackers to record.
     """
 
     def __init__(
@@ -57,6 +63,7 @@ class Engine:
         checkpoints: Checkpoints = Checkpoints(),  # noqa: B008 (it is frozen)
         seed: int = 0,
         trace: Trace | None = None,
+        settings: Mapping[str, Any] | None = None,
     ) -> None:
         if not isinstance(recipe, Recipe):
             raise EngineError(f"the engine needs a hookloop.Recipe, not {type(recipe).__name__}")
@@ -81,9 +88,10 @@ class Engine:
             run_dir=None if run_dir is None else Path(run_dir).expanduser().absolute(),
             epochs=last_epoch(recipe),
         )
+        run._settings = functools.partial(_describe, run, self._plugins.by_name, checkpoints, settings or {})
         self._gradients = gradients = Gradients(run.model, run.optimizers)
         strategy = _strategy(run, ranks, gradients)
-        self._directory = _run_directory(run, checkpoints, ranks)
+        self._directory = _run_directory(run, checkpoints, ranks, self._plugins)
         with as_current(device):
             _move_outside_modules(run)
             self._plugins.start(run, builtin=self._directory and self._directory.metrics_file)
@@ -105,7 +113,13 @@ class Engine:
             evaluate=lambda data, name: self._evaluator.evaluate(data, name),
         )
         self._settings = initial_settings(run, self._schedule.schedulers)
-        self._layout = Layout.of(run.model, run.optimizers)
+        self._layout = Layout.of(run.model, run.optimizers, outside=[])
+        if self._directory:
+            self._directory.note_initial_weights()
+        self._weight_check: WeightCheck | None = None
+        self._trains_in_eval_mode = False
+        self._loaded: tuple[Path, str] | None = None
+        """The checkpoint of which only what inference needs has been loaded."""
         self._is_open = False
         self._has_weights = run_dir is None
 
@@ -113,10 +127,10 @@ class Engine:
     def done(self) -> bool:
         """Whether `train()` has nothing left to do."""
         self._edits.take_up(self.run)
-        return self._loop.done
+        return self._loop.done or self.run.finished is not None
 
     @contextmanager
-    def open(self) -> Iterator[None]:
+    def open(self, *, reopen: bool = False) -> Iterator[None]:
         """Refuse what could not train, then lock the run directory and resume from it.
 
         `train()` does this itself. Enter it first to look at the resumed run, or to write into its directory.
@@ -126,36 +140,54 @@ class Engine:
                 require_trainable(self.run)
                 if not self._plugins.pre_step:
                     self._schedule.require_progress()
-                if self._directory:
-                    self._resume(self._directory, stack)
+                self._resume(stack, reopen)
                 self._is_open = self._has_weights = True
                 stack.callback(setattr, self, "_is_open", False)
             yield
 
-    def train(self) -> list[dict[str, Any]]:
-        """Train until the recipe is done or a stop is requested. Returns a dict per finished epoch."""
-        with self.open(), self._reporting_end("train"), torch.enable_grad():
+    def train(self, *, reopen: bool = False) -> list[dict[str, Any]]:
+        """Train until the recipe is done or a stop is requested. Returns a dict per finished epoch.
+
+        `reopen` goes on with a run that `run.finish` has ended.
+        """
+        with self.open(reopen=reopen), self._reporting_end("train"), torch.enable_grad():
+            if reopen:
+                self.run.finished = None
             try:
                 if not self.done:
                     self._train()
             finally:
                 self.run._stopping = False
+            if self._weight_check and self.done and self.run.recipe.on_nonfinite != "ignore":
+                self._weight_check.passes()
         return copy.deepcopy(self._loop.history)
 
     def _train(self) -> None:
-        if not self.run.model.training:
-            self.run.model.train()
-        if self._directory:
-            self._directory.begin()
-        warn_of_eval_mode(self.run)
-        self._rng.resume()
-        self._loop.train(lambda: self._state.state_dict(collective=True))
-        self._rng.suspend()
-        if self.run.world_size > 1:
-            self._state.gather_ranks()  # so that any one rank can give the whole state
+        run = self.run
+        if self._loaded:
+            self._load(self._ranks.on_first(self._whole_checkpoint))
+        if "_evaluator" in vars(self):
+            self._evaluator.scored.leave()
+        if not run.model.training and not self._trains_in_eval_mode:
+            run.model.train()
+        for optimizer in filter(has_modes, run.optimizers):
+            optimizer.train()  # type: ignore[attr-defined]
+        if self._directory or run.recipe.on_nonfinite != "ignore":
+            self._weight_check = self._weight_check or WeightCheck(run)
+        warn_of_eval_mode(run)
+        with self._directory.training() if self._directory else nullcontext():
+            self._rng.resume()
+            self._loop.train(self._checkpoint)
+            self._rng.suspend()
+        self._trains_in_eval_mode = not run.model.training
+        if run.world_size > 1:
+            self._state.ranks.gather()  # so that any one rank can give the whole state
+
+    def _checkpoint(self) -> dict[str, Any]:
+        return self._state.checkpoint() if self._weight_check and self._weight_check.passes() else {}
 
     def evaluate(self, data: Iterable[Any]) -> dict[str, float]:
-        """Each metric's sum of totals over its sum of counts, on all ranks together."""
+        """Each metric's sum of totals over its sum of counts, and the scores, on all ranks together."""
         require_iterable("the data to evaluate", data)
         self._require_weights()
         with as_current(self.run.device), self._reporting_end("eval"):
@@ -180,27 +212,43 @@ class Engine:
 
     def load(self, run_dir: str | os.PathLike[str], checkpoint: str = "last") -> None:
         """Take what `evaluate` and `forward` need from a run's checkpoint. The run may be training."""
-        from ._persistence.checkpoints import find
+        from ._persistence.choice import weights
 
-        self._state.load_for_inference(self._ranks.on_first(lambda: find(Path(run_dir), checkpoint)))
-        self._has_weights = True
+        self._state.load_for_inference(self._ranks.on_first(lambda: weights(Path(run_dir), checkpoint)))
+        self._has_weights, self._loaded = True, (Path(run_dir).absolute(), checkpoint)
+        if self._directory:
+            self._directory.distrust_memory()
 
     def state_dict(self) -> dict[str, Any]:
         """A copy of everything needed to go on, on the CPU."""
         from ._base.state_dicts import on_cpu
 
-        return on_cpu(self._state.state_dict(), independent=True)
+        if self._loaded:
+            return self._whole_checkpoint()
+        with self._evaluator.scored.suspended():
+            return on_cpu(self._state.state_dict(), independent=True)
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Go on from `state`. The global random streams are restored when training does."""
-        self._state.load_state_dict(copy.deepcopy(state))
-        self._has_weights = True
+        self._load(copy.deepcopy(state))
+
+    def _load(self, state: dict[str, Any]) -> None:
+        self._state.load_state_dict(state)
+        self._has_weights, self._loaded = True, None
+        self._trains_in_eval_mode = not self.run.model.training
+
+    def _whole_checkpoint(self) -> dict[str, Any]:
+        from ._persistence.choice import whole
+
+        assert self._loaded
+        return whole(*self._loaded)
 
     @functools.cached_property
     def _evaluator(self) -> Evaluator:
         from ._inference.evaluator import Evaluator
 
-        return Evaluator(self.run, self._plugins, self._ranks, self._gradients)
+        keep_rows = self._directory.keep_rows if self._directory else lambda name, rows: None
+        return Evaluator(self.run, self._plugins, self._ranks, self._gradients, keep_rows)
 
     @functools.cached_property
     def _state(self) -> TrainingState:
@@ -218,15 +266,27 @@ class Engine:
             counters=Counters(run, lambda: self._schedule.has_progress or bool(self._plugins.pre_step)),
             position=self._loop,
             ranks=RankStates(run, self._ranks, self._rng, self._source, self._loop.restart_epoch),
+            scored=self._evaluator.scored,
         )
 
-    def _resume(self, directory: RunDirectory, stack: ExitStack) -> None:
-        if stack.enter_context(directory.open(self._loop.state_dict, self._state.load_state_dict)):
-            directory.announce(self.run.global_train_step, self.run.epoch, self.done)
+    def _resume(self, stack: ExitStack, reopen: bool) -> None:
+        run, directory, found = self.run, self._directory, False
+        if directory:
+            self._state.require_savable()
+            found = stack.enter_context(directory.open(self._loop.state_dict, self._load))
+        if reopen:
+            run.finished = None
+        if run.finished is not None:
+            log.warning(
+                "the run has finished: %s. To go on, give --reopen or train(reopen=True)", run.finished
+            )
+        elif directory and found:
+            directory.announce(self.done)
 
     def _require_weights(self) -> None:
-        if not self._has_weights and self._directory and (checkpoint := self._directory.newest()):
-            self._state.load_for_inference(checkpoint)
+        if not self._has_weights and self._directory and self._directory.has_checkpoint():
+            assert self.run.run_dir
+            self.load(self.run.run_dir)
         self._has_weights = True
 
     @contextmanager
@@ -235,11 +295,19 @@ class Engine:
         report, event = self._plugins.report or (lambda **_: None), Event("end", mode, {})
         try:
             yield
-        except BaseException:
+        except BaseException as error:
+            event.outcome = "stopped" if isinstance(error, GeneratorExit) else "failed"
             with suppress(Exception):
                 report(run=self.run, event=event)
             raise
+        event.outcome = "done" if mode != "train" or self.done else "stopped"
         report(run=self.run, event=event)
+
+
+def _describe(*parts: Any) -> dict[str, Any]:
+    from ._api.settings import describe
+
+    return describe(*parts)
 
 
 def join_ranks(device: torch.device) -> Ranks:
@@ -265,9 +333,9 @@ def _strategy(run: Run, ranks: Ranks, gradients: Gradients) -> Strategy:
     return DataParallel(run, ranks, gradients)
 
 
-def _run_directory(run: Run, checkpoints: Checkpoints, ranks: Ranks) -> RunDirectory | None:
+def _run_directory(run: Run, checkpoints: Checkpoints, ranks: Ranks, plugins: Plugins) -> RunDirectory | None:
     if run.run_dir is None:
         return None
     from ._persistence.run_directory import RunDirectory
 
-    return RunDirectory(run.run_dir, checkpoints, ranks, evaluates=run.recipe.eval_data is not None)
+    return RunDirectory(run, checkpoints, ranks, plugins)

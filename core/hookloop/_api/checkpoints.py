@@ -22,6 +22,10 @@ class Checkpoints:
     keep_epochs: Sequence[int] = ()
     metric: str = "dev/loss"
     mode: Literal["min", "max"] = "min"
+    frozen: bool = True
+    """False leaves out the parameters that have never been trained, and keeps their checksums."""
+    background: bool = False
+    """Write while training goes on, from a copy in the host's memory."""
 
     def __post_init__(self) -> None:
         require_int("checkpoints.every", self.every, 1, optional=True)
@@ -33,6 +37,9 @@ class Checkpoints:
             require_int("each of checkpoints.keep_epochs", epoch, 1)
         if self.minutes is not None and not (isinstance(self.minutes, int | float) and self.minutes > 0):
             raise EngineError(f"checkpoints.minutes must be more than 0, or None, not {self.minutes!r}")
+        for name in ("frozen", "background"):
+            if not isinstance(getattr(self, name), bool):
+                raise EngineError(f"checkpoints.{name} must be true or false, not {getattr(self, name)!r}")
         if self.mode not in ("min", "max"):
             raise EngineError(
                 f"unknown checkpoints.mode {self.mode!r}{suggest(str(self.mode), ['min', 'max'])}"

@@ -1,4 +1,4 @@
-"""The seven hooks. An implementation names only the arguments that it needs."""
+"""The hooks. An implementation names only the arguments that it needs."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ import pluggy
 if TYPE_CHECKING:
     from collections.abc import Callable, Iterable
     from contextlib import AbstractContextManager
+    from pathlib import Path
 
     from torch import Tensor, nn
     from torch.optim import Optimizer
@@ -73,6 +74,20 @@ def optimizer_step(run: Run, step: Step, optimizer: Optimizer, closure: Callable
     `optimizer.step()`, with the closure for an optimizer that requires one. The closure's first
     call returns the loss whose gradients are already there; each later call runs the window again.
     """
+
+
+@hookspec
+def eval_ctx(run: Run) -> AbstractContextManager[object] | None:
+    """A context manager to enter around a whole pass of evaluation or `forward`, or None.
+
+    It may swap other weights into the model, and has to put the trained ones back exactly. A save enters it
+    too, on all ranks, so that the checkpoint has those weights. It is not entered over weights so loaded.
+    """
+
+
+@hookspec
+def post_save(run: Run, path: Path) -> None:
+    """On rank 0 and the training thread, once a checkpoint is whole on disk."""
 
 
 @hookspec

@@ -5,6 +5,7 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Literal
 
 from torch import Tensor, nn
@@ -41,16 +42,23 @@ class Recipe:
     forward: Callable[[Any, Any], Any] | None = None
     plugins: Sequence[Any] = ()
     on_nonfinite: Literal["skip", "stop", "ignore"] = "skip"
+    score: Callable[[list[dict[str, Any]]], Mapping[str, Any]] | None = None
+    monitor: str | None = None
+    monitor_mode: Literal["min", "max"] = "min"
+    test_data: Iterable[Any] | Mapping[str, Iterable[Any]] | None = None
+    export: Callable[[Any, Path], object] | None = None
 
     def __post_init__(self) -> None:
         if not isinstance(self.model, nn.Module):
             raise EngineError(f"model must be a torch.nn.Module, not {type(self.model).__name__}")
-        for name in ("step", "schedule", "lr_scheduler", "forward"):
+        for name in ("step", "schedule", "lr_scheduler", "forward", "score", "export"):
             value = getattr(self, name)
             if not callable(value) and (value is not None or name == "step"):
                 raise EngineError(f"{name} must be a function, not {type(value).__name__}")
         require_arguments("step", self.step, "model", "batch")
         require_arguments("forward", self.forward, "model", "batch")
+        require_arguments("score", self.score, "rows")
+        require_arguments("export", self.export, "model", "path")
         require_arguments("optimizer", self.optimizer, "model")
         require_arguments("lr_scheduler", self.lr_scheduler, "optimizer")
         for name in ("epochs", "max_updates", "eval_every", "accumulate"):
@@ -63,6 +71,16 @@ class Recipe:
             raise EngineError("schedule and lr_scheduler would both set the learning rate; give one of them")
         if self.eval_every and self.eval_data is None:
             raise EngineError("eval_every needs eval_data")
+        if self.score and not self.forward:
+            raise EngineError("score needs a `forward` function, whose rows it is given")
+        if self.monitor is not None and (not isinstance(self.monitor, str) or self.eval_data is None):
+            raise EngineError(
+                f"monitor names a metric of eval_data, such as 'dev/loss', not {self.monitor!r}"
+            )
+        if self.monitor_mode not in ("min", "max"):
+            raise EngineError(f"monitor_mode must be 'min' or 'max', not {self.monitor_mode!r}")
+        for name in held_out_sets(self).keys() & {"train", *eval_sets(self)}:
+            raise EngineError(f"test_data named {name!r} would hide other data; give it another name")
         if "train" in eval_sets(self):
             raise EngineError("eval_data named 'train' would hide the training metrics; give it another name")
 
@@ -83,6 +101,12 @@ def last_epoch(recipe: Recipe) -> int | None:
 
 
 def eval_sets(recipe: Recipe) -> dict[str, Iterable[Any]]:
-    if recipe.eval_data is None:
-        return {}
-    return dict(recipe.eval_data) if isinstance(recipe.eval_data, Mapping) else {"dev": recipe.eval_data}
+    return _named(recipe.eval_data, "dev")
+
+
+def held_out_sets(recipe: Recipe) -> dict[str, Iterable[Any]]:
+    return _named(recipe.test_data, "test")
+
+
+def _named(data: Any, name: str) -> dict[str, Iterable[Any]]:
+    return {} if data is None else dict(data) if isinstance(data, Mapping) else {name: data}

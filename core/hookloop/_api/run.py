@@ -50,6 +50,19 @@ class Run:
     _stopping: bool = False
     _declined: list[object] = field(default_factory=list)
     _warnings: set[str] = field(default_factory=set)
+    finished: str | None = None
+    """The reason that `finish` was given."""
+    _settings: Callable[[], dict[str, Any]] = dict
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """The resolved settings, flat and fit for JSON: `epochs`, `gradclip.norm`, the recipe's options."""
+        return self._settings()
+
+    def finish(self, reason: str) -> None:
+        """End the run for good when the window ends. It trains again only if it is reopened."""
+        self.finished = self.finished or str(reason) or "no reason was given"
+        self._stopping = True
 
     def request_stop(self) -> None:
         """End training when the window ends. Safe from another thread and from a signal handler."""
@@ -110,3 +123,5 @@ class Event:
     """Reads the device only when a value is asked for."""
     skipped: str | None = None
     """Why the window's update was vetoed."""
+    outcome: Literal["done", "stopped", "failed"] | None = None
+    """On "end"."""

@@ -10,13 +10,15 @@ import torch
 from torch import Tensor, nn
 
 from .containers import map_tensors
-from .torch_private import module_versions, set_module_versions
+from .torch_private import module_versions, persistent_buffers, set_module_versions
 
 _PARALLEL = (nn.DataParallel, nn.parallel.DistributedDataParallel)
 
 
 def plain_key(model: nn.Module, key: str) -> str:
     """`key` without the parts that wrappers add. A submodule that is merely named `module` stays."""
+    if "_orig_mod" not in key and "module" not in key:
+        return key
     parts, holder, previous = [], model, ""
     for part in key.split("."):
         if previous and isinstance(child := getattr(holder, previous, None), nn.Module):
@@ -33,6 +35,10 @@ def plain_state(model: nn.Module) -> dict[str, Any]:
 
 def load_plain(model: nn.Module, state: dict[str, Any]) -> None:
     """Load those of the model's entries that `state` has under their plain keys."""
+    for module in model.modules():
+        for name, buffer in persistent_buffers(module).items():
+            if buffer is not None and not nn.parameter.is_lazy(buffer) and buffer.is_inference():
+                setattr(module, name, buffer.clone())  # one made in inference mode cannot be written to
     own = model.state_dict()
     names = {plain_key(model, key): key for key in [*(module_versions(own) or ()), *own]}
     model.load_state_dict(_renamed(state, lambda key: names.get(key, key)), strict=False)
@@ -55,6 +61,13 @@ def misfits(own: dict[str, Any], state: dict[str, Any]) -> list[str]:
     ]
 
 
+def identity(tensor: Tensor) -> object:
+    """Equal for tied weights."""
+    if tensor.layout != torch.strided or tensor.is_nested:
+        return id(tensor)
+    return tensor.untyped_storage(), tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype
+
+
 def on_cpu(state: dict[str, Any], *, independent: bool = False) -> dict[str, Any]:
     """The state with its tensors on the CPU, where any machine can load them. Tied weights stay tied.
 
@@ -65,11 +78,7 @@ def on_cpu(state: dict[str, Any], *, independent: bool = False) -> dict[str, Any
     def move(tensor: Tensor) -> Tensor:
         if tensor.is_cpu or tensor.is_meta:
             return tensor
-        key: object = id(tensor)
-        if tensor.layout == torch.strided and not tensor.is_nested:
-            view = tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype
-            key = tensor.untyped_storage(), view
-        if key not in copies:
+        if (key := identity(tensor)) not in copies:
             copies[key] = tensor.detach().cpu()
         return copies[key]
 

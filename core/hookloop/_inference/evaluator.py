@@ -18,14 +18,17 @@ from .._api.metrics import Metrics, Sums, interpret
 from .._api.run import Event, Mode, Run, Step
 from .._api.step_log import StepLog
 from .._base import rng
-from .._base.containers import describe, mover
+from .._base.containers import describe, map_leaves, mover
 from .._base.errors import EngineError
 from .._base.loaders import length, one_pass, set_epoch
+from .._base.modes import restoring_modes
 from .._base.ranks import Ranks
 from .._optim.gradients import Gradients
 from .._plugins.manager import Plugins
 from .._plugins.step_function import call_in_context, is_out_of_memory, note_batch, place
 from .rows import halves, rows
+from .score import Rows, score
+from .scored_weights import ScoredWeights
 
 log = logging.getLogger("hookloop")
 
@@ -34,15 +37,34 @@ Take = Callable[[Step, Any, float], Sums]
 _ROUND = 16  # batches between two agreements of the ranks on whether to go on
 
 
+def _collector(found: Rows) -> Take:
+    def take(step: Step, result: Any, weight: float) -> Sums:
+        if result is not None:
+            found.extend(rows(result, step.batch))
+        return Sums()
+
+    return take
+
+
 class Evaluator:
-    def __init__(self, run: Run, plugins: Plugins, ranks: Ranks, gradients: Gradients) -> None:
+    def __init__(
+        self,
+        run: Run,
+        plugins: Plugins,
+        ranks: Ranks,
+        gradients: Gradients,
+        keep_rows: Callable[[str, Rows], None],
+    ) -> None:
         self._run, self._plugins, self._ranks, self._gradients = run, plugins, ranks, gradients
+        self._keep_rows = keep_rows
+        self.scored = ScoredWeights(run, plugins)
         self._move = mover(run.device)
         self._seen: WeakSet[Any] = WeakSet()
 
     def evaluate(self, data: Iterable[Any], name: str | None = None) -> dict[str, float] | None:
-        """The means over all ranks. A set with a `name` is part of training, and a stop gives None."""
+        """All ranks' means and scores. A set with a `name` is part of training, and a stop gives None."""
         run, sums, count = self._run, Sums(), 0
+        found: Rows | None = [] if run.recipe.score else None
         size = _ROUND if run.world_size > 1 else 1
 
         def take(step: Step, result: Any, weight: float) -> Sums:
@@ -52,18 +74,30 @@ class Evaluator:
         with rng.undisturbed(run.device, data if name else None):
             if name:
                 set_epoch(data, run.epoch)
-            with self._evaluating(data, self._ranks.gather(length(data))):
+            with self.scored.applied(), self._evaluating(data, self._ranks.gather(length(data))):
                 batches = one_pass(iter(data))
                 for first in itertools.count(0, size):
                     for batch in itertools.islice(batches, size):
-                        sums.include(self._step("eval", count, batch, run.recipe.step, take))
+                        sums.include(self._step("eval", count, batch, run.recipe.step, take, found))
                         count += 1
                     states = self._ranks.gather((count == first + size, run._stopping))
                     if not any(more for more, _ in states):
                         break
                     if name and any(stop for _, stop in states):
                         return None
-        return self._means(sums, count, name)
+        means = self._means(sums, count, name)
+        return means if found is None else means | self._scores(found, data, name, means)
+
+    def _scores(self, found: Rows, data: Any, name: str | None, means: dict[str, float]) -> dict[str, float]:
+        def keep(whole: Rows) -> None:
+            if name:
+                self._keep_rows(name, whole)
+
+        with rng.undisturbed(self._run.device):
+            scores = score(self._run, self._ranks, found, data, keep)
+        for key in scores.keys() & means.keys():
+            raise EngineError(f"score and step both give {key!r}; rename one of them")
+        return scores
 
     def _warn_of_uneven_sampler(self, sampler: Any) -> None:
         if isinstance(sampler, DistributedSampler) and sampler not in self._seen:
@@ -89,50 +123,50 @@ class Evaluator:
         return means
 
     def forward(self, data: Iterable[Any], function: Callable[[Any, Any], Any]) -> Iterator[dict[str, Any]]:
-        """One dict per sequence. The caller's code runs between batches, and sees nothing changed."""
-        run, ready = self._run, list[dict[str, Any]]()
-
-        def take(step: Step, result: Any, weight: float) -> Sums:
-            if result is not None:
-                ready.extend(rows(result, step.batch))
-            return Sums()
-
+        """One dict per sequence. The caller's code runs between batches, in its own modes and streams."""
+        run, ready = self._run, Rows()
+        take = _collector(ready)
         streams = rng.capture(run.device)
         lengths = [length(data)] * run.world_size  # ranks do not wait for each other here
         batches = enumerate(itertools.chain.from_iterable([data]))  # calls `iter` at the first `next`
-        while True:
-            with rng.undisturbed(run.device), self._evaluating(data, lengths):
-                rng.restore(streams, run.device)
-                if (numbered := next(batches, None)) is None:
-                    return
-                self._step("forward", *numbered, function, take)
-                streams = rng.capture(run.device)
-            yield from ready
-            ready.clear()
+        with self.scored.applied():
+            while True:
+                self.scored.enter()  # the caller may have trained in between
+                with rng.undisturbed(run.device), self._evaluating(data, lengths):
+                    rng.restore(streams, run.device)
+                    if (numbered := next(batches, None)) is None:
+                        return
+                    self._step("forward", *numbered, function, take)
+                    streams = rng.capture(run.device)
+                yield from ready
+                ready.clear()
 
     @contextmanager
     def _evaluating(self, data: Any, lengths: list[int | None]) -> Iterator[None]:
         run = self._run
-        flags = [(module, module.training) for module in run.model.modules()]
         before = run.data, run.data_lengths
         run.data, run.data_lengths = data, lengths
-        run.model.eval()
         try:
-            with torch.no_grad():  # tensors cached under inference_mode would break training
+            # Tensors cached under inference_mode would break training.
+            with restoring_modes(run.model), torch.no_grad():
+                run.model.eval()
                 yield
         finally:
             run.data, run.data_lengths = before
-            run.model.train(flags[0][1])  # a module may do more in `train` than set its flag
-            for module, training in flags:
-                module.training = training
 
-    def _step(self, mode: Mode, index: int, batch: Any, function: Any, take: Take) -> Sums:
+    def _step(
+        self, mode: Mode, index: int, batch: Any, function: Any, take: Take, found: Rows | None = None
+    ) -> Sums:
+        """With `found`, the batch also goes through `forward`, so that a score reads the data only once."""
         run, plugins = self._run, self._plugins
         step = Step(mode, index, batch, notes := StepLog(self._gradients.norm))
         try:
             step.batch = self._move(batch)
             if plugins.pre_step:
                 plugins.pre_step(run=run, step=step)
+            if found is not None:  # either function may pop from its batch
+                twin = replace(step, mode="forward", batch=map_leaves(lambda leaf: leaf, step.batch))
+                self._call_or_split(run.recipe.forward, twin, _collector(found), 1)
             sums = self._call_or_split(function, step, take, 1)
         except Exception as error:
             note_batch(error, run, step)

@@ -44,6 +44,7 @@ class Loop:
         self._nonfinite = NonfiniteCheck(run, plugins, ranks, gradients)
         self._update = Update(run, plugins, strategy, gradients, self._nonfinite, schedule)
         self._position = Position()
+        self._unseen_monitor = run.recipe.monitor
         self._limits = run.recipe.epochs, run.recipe.max_updates
 
     def train(self, snapshot: Snapshot) -> None:
@@ -107,7 +108,7 @@ class Loop:
             if save:
                 self._store.save(snapshot)
             return True
-        if not self._evaluate():
+        if not self._evaluate(snapshot):
             return False
         if save or self._store.is_best(self._run.global_train_step, position.scores):
             self._store.save(snapshot, position.scores)
@@ -115,7 +116,7 @@ class Loop:
 
     def _close_epoch(self, state: Literal["cut", "done"], snapshot: Snapshot) -> bool:
         run, position = self._run, self._position
-        if position.evaluated_at < position.windows and not self._evaluate():
+        if position.evaluated_at < position.windows and not self._evaluate(snapshot):
             return False
         means = position.sums.means("train/")
         if "train/loss" not in means and not self._nonfinite.skips_in_a_row:
@@ -133,7 +134,7 @@ class Loop:
         self._store.save(snapshot, record)
         return True
 
-    def _evaluate(self) -> bool:
+    def _evaluate(self, snapshot: Snapshot) -> bool:
         """Evaluate every set. False when a stop cuts that short; a resume then starts it again."""
         scores: dict[str, float] = {}
         sets = eval_sets(self._run.recipe)
@@ -142,6 +143,10 @@ class Loop:
             if means is None:
                 return False
             scores |= {f"{name}/{key}": value for key, value in means.items()}
+        if self._unseen_monitor and self._unseen_monitor not in scores:
+            self._store.save(snapshot)  # so that a misspelling costs no training
+            raise EngineError(f"monitor is {self._unseen_monitor!r}, and evaluation gave {', '.join(scores)}")
+        self._unseen_monitor = None
         self._position.scores, self._position.evaluated_at = scores, self._position.windows
         self._schedule.evaluated(scores)
         if sets and self._plugins.report:

@@ -45,7 +45,7 @@ class CheckpointStore:
         return False
 
     def save(self, snapshot: Snapshot, scores: dict[str, float] | None = None) -> None:
-        """Keep what `snapshot()` gives. All ranks call this together."""
+        """Keep what `snapshot()` gives, unless that is empty. All ranks call this together."""
 
 
 class Stateful(Protocol):

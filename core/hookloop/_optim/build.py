@@ -19,7 +19,15 @@ from .._base.weights_only import as_plain
 from .._plugins.manager import Transform, requires_closure
 from .gradients import parameters_of
 
-RECIPE_SETTINGS = ("epochs", "max_updates", "accumulate", "eval_every", "on_nonfinite")
+RECIPE_SETTINGS = (
+    "epochs",
+    "max_updates",
+    "accumulate",
+    "eval_every",
+    "on_nonfinite",
+    "monitor",
+    "monitor_mode",
+)
 
 
 def build_optimizers(recipe: Recipe, device: torch.device) -> list[Optimizer]:

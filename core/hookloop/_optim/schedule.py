@@ -55,7 +55,7 @@ class Schedule:
 
     def end_epoch(self, scores: dict[str, float]) -> None:
         for scheduler in filter(_is_told_the_time, self.schedulers):
-            scheduler.step(self._run.epoch, scores.get("dev/loss"))
+            scheduler.step(self._run.epoch, scores.get(self._run.recipe.monitor or "dev/loss"))
         if self.has_progress:
             self._run.epoch_continuous = float(self._run.epoch)
 
@@ -79,10 +79,11 @@ class Schedule:
             step.log("lr", rate)
 
     def evaluated(self, scores: dict[str, float]) -> None:
-        losses = [value for key, value in scores.items() if key.endswith("/loss")]
+        losses = (key for key in ("dev/loss", *scores) if key in scores and key.endswith("/loss"))
+        value = scores.get(self._run.recipe.monitor or next(losses, ""))
         for scheduler in self.schedulers:
-            if isinstance(scheduler, ReduceLROnPlateau) and losses:
-                scheduler.step(scores.get("dev/loss", losses[0]))
+            if isinstance(scheduler, ReduceLROnPlateau) and value is not None:
+                scheduler.step(value)
 
     def state_dict(self) -> dict[str, Any]:
         return {"scheduled_updates": self._stepped}
@@ -161,6 +162,7 @@ def _scheduler(run: Run, optimizer: Any) -> Any:
     if isinstance(scheduler, ReduceLROnPlateau):
         if run.recipe.eval_data is None:
             raise EngineError("ReduceLROnPlateau follows the evaluation loss, so it needs eval_data")
-        if scheduler.mode != "min":
-            raise EngineError("ReduceLROnPlateau follows the evaluation loss, so its mode must be 'min'")
+        if scheduler.mode != (mode := run.recipe.monitor_mode if run.recipe.monitor else "min"):
+            followed = run.recipe.monitor or "the evaluation loss"
+            raise EngineError(f"ReduceLROnPlateau follows {followed}, so its mode must be {mode!r}")
     return scheduler

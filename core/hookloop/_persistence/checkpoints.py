@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import math
+import os
 import re
 from pathlib import Path
 from typing import Any
@@ -13,7 +14,7 @@ from . import archive
 
 log = logging.getLogger("hookloop")
 
-FORMAT = 1
+FORMAT = 2
 
 
 def path_of(run_dir: Path, step: int) -> Path:
@@ -22,8 +23,15 @@ def path_of(run_dir: Path, step: int) -> Path:
 
 def listed(run_dir: Path) -> dict[int, Path]:
     """The checkpoints by their step, oldest first."""
-    names = (re.fullmatch(r"step-(\d+)\.pt", path.name) for path in (run_dir / "checkpoints").glob("*.pt"))
-    return dict(sorted((int(name[1]), run_dir / "checkpoints" / name[0]) for name in names if name))
+    folder = run_dir / "checkpoints"
+    try:
+        names = os.listdir(folder)  # `glob` would take a folder that it cannot read for an empty one
+    except FileNotFoundError:
+        return {}
+    except OSError as error:
+        raise EngineError(f"cannot list {folder}: {error.strerror}; mend that and start again") from error
+    matches = (re.fullmatch(r"step-([0-9]+)\.pt", name) for name in names)
+    return dict(sorted((int(match[1]), folder / match[0]) for match in matches if match))
 
 
 def ranked(scores: dict[int, dict[str, float]], metric: str, mode: str) -> list[int]:
@@ -65,19 +73,3 @@ def newest(run_dir: Path) -> tuple[int, dict[str, Any]] | None:
         advice = "Restore one from a backup, or give another run directory to start over."
         raise EngineError("\n".join([f"no checkpoint in {run_dir} is usable:", *problems, advice]))
     return None
-
-
-def find(run_dir: Path, which: str = "last") -> dict[str, Any]:
-    """The last or the best checkpoint of a run."""
-    run_dir = Path(run_dir)
-    if (found := newest(run_dir)) is None:
-        raise EngineError(f"there is no checkpoint in {run_dir}")
-    step, state = found
-    if which == "last":
-        return state
-    book, paths = state["directory"], listed(run_dir)
-    for best in ranked(book["scores"], book["metric"], book["mode"])[:1]:
-        if best in paths:
-            return state if best == step else read(paths[best])
-        raise EngineError(f"the best checkpoint, of step {best}, is no longer in {run_dir}")
-    raise EngineError(f"there is no best checkpoint in {run_dir}: none has a value of {book['metric']!r}")

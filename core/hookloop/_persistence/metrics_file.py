@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import logging
 import math
 import os
 import time
@@ -13,6 +14,8 @@ from .._api.hooks import hookimpl
 from .._api.metrics import Metrics
 from .._api.run import Event, Run
 from .._base.errors import EngineError
+
+log = logging.getLogger("hookloop")
 
 _SECONDS, _LINES = 2.0, 256  # how far the file may lag; a write for each step would slow small ones
 _FIELDS = frozenset({"kind", "step", "epoch", "skipped"})  # a metric with such a name gives way
@@ -33,7 +36,14 @@ class MetricsFile:
     def open(self, size: int) -> None:
         """Start writing, after the whole lines within the first `size` bytes."""
         with self._path.open("ab+") as file:
-            size = min(size, file.tell())
+            if file.tell() < size:
+                log.warning(
+                    "%s has %d bytes, and had %d at the checkpoint: the lines between are lost",
+                    self._path,
+                    file.tell(),
+                    size,
+                )
+                size = file.tell()
             while size:
                 start = file.seek(max(size - 4096, 0))
                 size = start + (end := file.read(size - start).rfind(b"\n") + 1)

@@ -32,7 +32,9 @@ class RankStates:
 
     def gather(self) -> dict[int, Any]:
         """Every rank's state. All ranks call this together."""
-        self._known = dict(enumerate(self._ranks.gather(self._own())))
+        states, reasons = zip(*self._ranks.gather((self._own(), self._run.finished)), strict=True)
+        self._run.finished = next(filter(None, reasons), self._run.finished)  # one rank may end the run
+        self._known = dict(enumerate(states))
         self._known_at = self._run.global_train_step
         return self._known
 

@@ -2,22 +2,31 @@
 
 from __future__ import annotations
 
+import dataclasses
 import logging
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from .._api.checkpoints import Checkpoints
+from .._api.run import Run
+from .._base import rng
 from .._base.atomic import remove_leftovers
 from .._base.errors import EngineError, suggest
 from .._base.ranks import Ranks
+from .._base.state_dicts import on_cpu
 from .._loop.seams import CheckpointStore, Snapshot
+from .._plugins.manager import Plugins
 from . import archive, checkpoints
+from .background import BackgroundWriter
+from .frozen import FrozenWeights
+from .index import Index
 from .lock import locked
 from .metrics_file import MetricsFile
-from .state import require_safe
+from .rows_file import write_rows
+from .state import require_safe, without_history
 
 log = logging.getLogger("hookloop")
 
@@ -25,15 +34,31 @@ log = logging.getLogger("hookloop")
 class RunDirectory(CheckpointStore):
     """Every rank calls these methods, and only the first touches the files."""
 
-    def __init__(self, path: Path, policy: Checkpoints, ranks: Ranks, *, evaluates: bool) -> None:
-        self._path, self._policy, self._ranks, self._evaluates = path, policy, ranks, evaluates
-        self.metrics_file = MetricsFile(path / "metrics.jsonl")
-        self._index: dict[str, Any] = {"metrics_bytes": 0, "scores": {}, "epoch_ends": {}}
-        """What is known of the other files. Each checkpoint has it under "directory"."""
+    def __init__(self, run: Run, policy: Checkpoints, ranks: Ranks, plugins: Plugins) -> None:
+        assert run.run_dir is not None
+        if run.recipe.monitor and policy.metric in (Checkpoints.metric, run.recipe.monitor):
+            policy = dataclasses.replace(policy, metric=run.recipe.monitor, mode=run.recipe.monitor_mode)
+        self._run, self._path, self._policy, self._ranks = run, run.run_dir, policy, ranks
+        self._plugins = plugins
+        self.metrics_file = MetricsFile(self._path / "metrics.jsonl")
+        self._index = Index(policy)
+        self._steps: list[int] = []
+        """Those that have a file."""
+        self._frozen: FrozenWeights | None = None
+        self._writer: BackgroundWriter | None = None
         self._saved: object = None
         self._saved_at = time.monotonic()
         self._warned = False
         self._begun = self._ended_well = False
+
+    def note_initial_weights(self) -> None:
+        """The model is as the recipe and the plugins make it."""
+        if not self._policy.frozen and self._ranks.rank == 0:
+            self._frozen = FrozenWeights(self._run)
+
+    def distrust_memory(self) -> None:
+        """The model has been given other weights than those that training left."""
+        self._ended_well = False
 
     @contextmanager
     def open(self, position: Snapshot, load: Callable[[dict[str, Any]], None]) -> Iterator[bool]:
@@ -44,23 +69,27 @@ class RunDirectory(CheckpointStore):
             checkpoint = self._ranks.on_first(lambda: self._claim(stack))
             if checkpoint is not None and _moment(checkpoint["position"]) != own:
                 load(checkpoint)
-                self._index = checkpoint.get("directory", self._index)
-                self._saved = _moment(position())
+                self._index.load_state_dict(checkpoint.get("directory", {}))
+                self._saved = _moment(position()), self._run.finished
+            self._steps = self._ranks.on_first(lambda: list(checkpoints.listed(self._path)))
             found = checkpoint is not None
             del checkpoint  # or a second copy of the weights would live as long as the run
             yield found
             self._ended_well = True
 
-    def announce(self, step: int, epoch: int, done: bool) -> None:
+    def announce(self, done: bool) -> None:
+        run = self._run
         if done:
             log.warning("the run in %s is already finished; raise epochs or max_updates to go on", self._path)
         else:
-            log.info("resuming %s after step %d, in epoch %d", self._path, step, epoch)
+            log.info("resuming %s after step %d, in epoch %d", self._path, run.global_train_step, run.epoch)
 
-    def newest(self) -> dict[str, Any] | None:
+    def has_checkpoint(self) -> bool:
         """Without the lock."""
-        found = self._ranks.on_first(lambda: checkpoints.newest(self._path))
-        return found and found[1]
+        return self._ranks.on_first(lambda: bool(checkpoints.listed(self._path)))
+
+    def keep_rows(self, name: str, rows: list[dict[str, Any]]) -> None:
+        write_rows(self._path, name, rows)
 
     def _claim(self, stack: ExitStack) -> dict[str, Any] | None:
         try:
@@ -69,7 +98,7 @@ class RunDirectory(CheckpointStore):
             remove_leftovers(self._path / "checkpoints")
             if (found := checkpoints.newest(self._path)) is None:
                 if self._begun:  # this engine has failed before its first save, and goes on from memory
-                    self._index["metrics_bytes"] = self.metrics_file.flush()
+                    self._index.metrics_bytes = self.metrics_file.flush()
                 else:
                     self._set_metrics_aside()
                 return None
@@ -90,57 +119,116 @@ class RunDirectory(CheckpointStore):
                 kept.name,
             )
 
-    def begin(self) -> None:
-        """Training is about to go on."""
+    @contextmanager
+    def training(self) -> Iterator[None]:
+        """Around the loop. Afterwards every checkpoint is on disk."""
         self._saved_at, self._begun = time.monotonic(), True
-        self._ranks.on_first(lambda: self.metrics_file.open(self._index["metrics_bytes"]))
+        self._ranks.on_first(lambda: self.metrics_file.open(self._index.metrics_bytes))
+        self._writer = BackgroundWriter() if self._policy.background else None
+        try:
+            yield
+            self._wait_for_write()
+        except BaseException:
+            with suppress(Exception):  # the first error is the one to read
+                self._finish_write()
+            self._point_to_sound_checkpoint()
+            raise
+        finally:
+            self._writer = None
 
     def is_due(self, windows: int) -> bool:
+        if self._writer and self._writer.has_ended:
+            if self._writer.has_failed:
+                return True  # all ranks then come to `save`, which raises it
+            self._finish_write()
         every, minutes = self._policy.every, self._policy.minutes
         if every and windows % every == 0:
             return True
         return minutes is not None and time.monotonic() - self._saved_at >= minutes * 60
 
     def is_best(self, step: int, scores: dict[str, float]) -> bool:
-        return step in self._best({**self._index["scores"], step: scores})
-
-    def _best(self, scores: dict[int, dict[str, float]]) -> list[int]:
-        return checkpoints.ranked(scores, self._policy.metric, self._policy.mode)[: self._policy.keep_best]
+        return step in self._index.best({step: scores})
 
     def save(self, snapshot: Snapshot, scores: dict[str, float] | None = None) -> None:
-        state = snapshot()
-        if scores is None and self._saved == _moment(state["position"]):
+        self._wait_for_write()
+        if not (state := snapshot()):
+            self._saved_at = time.monotonic()
+            return
+        moment = _moment(state["position"]), state["finished"]
+        if scores is None and self._saved == moment:
             return
         step = state["counters"]["global_train_step"]
-        if scores is not None:
-            self._index["scores"][step] = dict(scores)
+        self._index.add(state, scores)
         if state["position"]["epoch"] in ("cut", "done"):
-            self._index["epoch_ends"][state["counters"]["epoch"]] = step
             self._warn_of_missing_metric(scores or {})
-        self._ranks.on_first(lambda: self._write(state, step))
-        self._prune(step)
-        self._saved, self._saved_at = _moment(state["position"]), time.monotonic()
+        steps = sorted({*self._steps, step})
+        surplus = self._index.prune(steps)
+        written = self._ranks.on_first(lambda: self._store(state, step, surplus))
+        self._steps = [each for each in steps if each not in surplus]
+        self._saved, self._saved_at = moment, time.monotonic()
+        if self._ranks.rank == 0:
+            self._post_save(written)
 
-    def _write(self, state: dict[str, Any], step: int) -> None:
+    def _store(self, state: dict[str, Any], step: int, surplus: list[int]) -> Path | None:
+        """Snapshot, write and prune. Gives the file, unless the last two go on in the background."""
+        state = self._snapshot(state)
+
+        def write() -> Path:
+            archive.write(state, path := checkpoints.path_of(self._path, step))
+            self._prune(surplus)
+            return path
+
+        if self._writer is None:
+            return write()
+        self._writer.start(write)
+        return None
+
+    def _snapshot(self, state: dict[str, Any]) -> dict[str, Any]:
+        """The file's content, on the CPU."""
         require_safe(state)
         size = self.metrics_file.flush(durable=True)
         # An epoch that max_updates has cut is reported again if the run is taken further.
-        size = self.metrics_file.before_epoch if state["position"]["epoch"] == "cut" else size
-        self._index |= {"metrics_bytes": size, "metric": self._policy.metric, "mode": self._policy.mode}
-        archive.write(state | {"directory": self._index}, checkpoints.path_of(self._path, step))
+        cut = state["position"]["epoch"] == "cut"
+        self._index.metrics_bytes = self.metrics_file.before_epoch if cut else size
+        state, history = without_history(self._frozen.leave_out(state) if self._frozen else state)
+        state = self._writer.buffers.snapshot(state) if self._writer else on_cpu(state)
+        state["position"]["history"] = history
+        return state | {"directory": self._index.state_dict() | {"settings": self._run.settings}}
 
-    def _prune(self, newest: int) -> None:
-        policy, index = self._policy, self._index
-        keep = {newest, *self._best(index["scores"]), *map(index["epoch_ends"].get, policy.keep_epochs)}
-        index["scores"] = {step: scores for step, scores in index["scores"].items() if step in keep}
-        if self._ranks.rank == 0:
-            for step, path in list(checkpoints.listed(self._path).items())[: -policy.keep_last]:
-                if step not in keep:
-                    path.unlink(missing_ok=True)
+    def _prune(self, surplus: list[int]) -> None:
+        for step in surplus:
+            try:
+                checkpoints.path_of(self._path, step).unlink(missing_ok=True)
+            except OSError as error:  # no reason to end the run
+                log.warning("could not remove %s: %s", error.filename, error.strerror)
+
+    def _wait_for_write(self) -> None:
+        if writer := self._writer:
+            written = self._ranks.on_first(writer.wait)
+            if self._ranks.rank == 0:
+                self._post_save(written)
+
+    def _finish_write(self) -> None:
+        """The same without the other ranks."""
+        self._post_save(self._writer.wait() if self._writer else None)
+
+    def _post_save(self, path: Path | None) -> None:
+        if path and self._plugins.post_save:
+            with rng.undisturbed(self._run.device):  # saves come by the clock too
+                self._plugins.post_save(run=self._run, path=path)
+
+    def _point_to_sound_checkpoint(self) -> None:
+        sound = [step for step in self._steps if step not in self._index.suspect]
+        if sound and sound[-1] != self._steps[-1] and self._ranks.rank == 0:
+            log.warning(
+                "the checkpoints after %s were saved while updates were being skipped. "
+                "If the run has diverged, remove them to go on from that one",
+                checkpoints.path_of(self._path, sound[-1]),
+            )
 
     def _warn_of_missing_metric(self, record: dict[str, float]) -> None:
         metric = self._policy.metric
-        expected = self._evaluates or metric != Checkpoints.metric
+        expected = self._run.recipe.eval_data is not None or metric != Checkpoints.metric
         if self._policy.keep_best and record and expected and metric not in record and not self._warned:
             self._warned = True
             log.warning(

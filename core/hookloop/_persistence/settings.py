@@ -14,8 +14,13 @@ log = logging.getLogger("hookloop")
 _RATES = {"lr", "initial_lr", "max_lr", "min_lr"}
 
 
-def reconcile(state: dict[str, Any], now: dict[str, Any]) -> tuple[list[Any], list[Any]]:
-    """The saved states of the optimizers and the schedulers, with today's settings in them."""
+def reconcile(
+    state: dict[str, Any], now: dict[str, Any], origins: list[list[int | None]]
+) -> tuple[list[Any], list[Any]]:
+    """The saved states of the optimizers and the schedulers, with today's settings in them.
+
+    `origins` has, for each saved group, the number of the recipe's group that it stems from.
+    """
     then = state["settings"]
     if then["optimizers"] != now["optimizers"]:
         raise _refusal(
@@ -31,9 +36,14 @@ def reconcile(state: dict[str, Any], now: dict[str, Any]) -> tuple[list[Any], li
         log.warning("the learning rate's schedule was removed or replaced since the checkpoint")
 
     optimizers = []
-    for saved, old, new in zip(state["optimizers"], then["groups"], now["groups"], strict=True):
+    for saved, old, new, numbers in zip(
+        state["optimizers"], then["groups"], now["groups"], origins, strict=True
+    ):
         groups = [dict(group) for group in saved["param_groups"]]
-        for group, before, after in zip(groups, old, new, strict=False):
+        for group, number in zip(groups, numbers, strict=False):
+            if number is None or number >= len(old):
+                continue
+            before, after = old[number], new[number]
             changes = _changes(before, after)
             if now["schedulers"] and (rates := sorted(_RATES & changes.keys())):
                 raise _refusal(

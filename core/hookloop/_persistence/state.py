@@ -2,20 +2,25 @@
 
 from __future__ import annotations
 
+import copy
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
+
+from torch import Tensor, nn
 
 from .._api.run import Run
 from .._base.containers import listing
 from .._base.errors import EngineError
-from .._base.state_dicts import load_plain, misfits, plain_state
+from .._base.modes import restoring_modes
+from .._base.state_dicts import load_plain, misfits, on_cpu, plain_state
 from .._base.weights_only import why_unsafe
+from .._inference.scored_weights import ScoredWeights
 from .._loop.seams import Stateful
-from .._optim.gradients import parameters_of
 from .checkpoints import FORMAT, check_format
+from .frozen import require_same
 from .parts import OptimizerStates, PluginStates
 from .rank_states import RankStates
-from .structure import Structure
+from .structure import REMEDY, Plan, Structure
 
 
 @dataclass
@@ -28,76 +33,141 @@ class TrainingState:
     counters: Stateful
     position: Stateful
     ranks: RankStates
+    scored: ScoredWeights
 
-    def state_dict(self, *, collective: bool = False) -> dict[str, Any]:
-        """Shares tensors with the run. If `collective`, all ranks call it together."""
+    def state_dict(self) -> dict[str, Any]:
+        """Shares tensors with the run."""
         return {
             "format": FORMAT,
-            "model": plain_state(self.run.model),
-            "extra_parameters": [parameter.detach() for parameter in self._extra_parameters()],
+            **self._weights(),
+            "scored": None,
+            "scored_extra_parameters": None,
+            "frozen": {},
             "structure": self.structure.state_dict(),
             **self.optimizers.state_dict(),
-            "plugins": self.plugins.state_dict(),
+            **self.plugins.state_dict(),
             "counters": self.counters.state_dict(),
             "position": self.position.state_dict(),
+            "finished": self.run.finished,
+            "in_loop": False,
             "world_size": self.run.world_size,
-            "ranks": self.ranks.gather() if collective else self.ranks.state_dict(),
+            "ranks": self.ranks.state_dict(),
         }
 
-    def gather_ranks(self) -> None:
+    def checkpoint(self) -> dict[str, Any]:
+        """The state for a file, with every rank's part and the scored weights. All ranks call it together."""
+        scored = None
+        with self.scored.applied() as swapped:
+            if swapped:
+                scored = on_cpu(self._weights(), independent=True)
         self.ranks.gather()
+        state: dict[str, Any] = self.state_dict() | {"in_loop": True}
+        if scored:
+            weights = state["model"]
+            state["scored"] = {k: v for k, v in scored["model"].items() if not _same(v, weights.get(k))}
+            state["scored_extra_parameters"] = scored["extra_parameters"]
+        return state
+
+    def _weights(self) -> dict[str, Any]:
+        model = plain_state(self.run.model)
+        for key in [key for key, value in model.items() if nn.parameter.is_lazy(value)]:
+            del model[key]
+        return {"model": model, "extra_parameters": [each.detach() for each in self.structure.outside()]}
+
+    def require_savable(self) -> None:
+        """Refuse at the start what the first save would."""
+        try:
+            state = self.state_dict()
+        except Exception:  # a plugin may have no state to give before its first step
+            return
+        require_safe(state)
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Refusals come first, so that they leave the engine as it was."""
         check_format(state, "the state")
-        self.plugins.require_all(state["plugins"])
-        self._require_fit(state)
-        optimizers = self.optimizers.reconciled(state)
+        self.plugins.require_all(state)
+        plan = self._plan(state)
+        optimizers = self.optimizers.reconciled(state, plan)
 
-        self._load_model(state)
-        self.structure.load_groups(state["structure"])
-        for parameter, value in zip(self._extra_parameters(), state["extra_parameters"], strict=True):
-            parameter.detach().copy_(value)
+        self.scored.forget()
+        self.structure.load_model(plan)
+        load_plain(self.run.model, state["model"])
+        if not self.run.model.training and not state.get("in_loop"):  # the caller's `eval()`, not training's
+            self.run.model.train()
+        _fill(self.structure.load_groups(plan, state["extra_parameters"]), state["extra_parameters"])
         self.optimizers.load_state_dict(optimizers)
-        self.plugins.load_state_dict(state["plugins"])
+        self.plugins.load_state_dict(state)
         self.counters.load_state_dict(state["counters"])
         self.position.load_state_dict(state["position"])
+        self.run.finished = state.get("finished")
         self.ranks.load_state_dict(state["ranks"], state["world_size"])
 
     def load_for_inference(self, state: dict[str, Any]) -> None:
-        self._require_fit(state)
-        self._load_model(state)
-        self.plugins.load_state_dict(state["plugins"])
+        """`state` has the weights to use, as `choice.weights` gives them."""
+        plan = self._plan(state)
+        self.scored.forget(loaded=state.get("scored") is not None)
+        with restoring_modes(self.run.model):
+            self.structure.load_model(plan)
+            load_plain(self.run.model, state["model"])
+        _fill(self.structure.outside(), state["extra_parameters"])
+        self.plugins.load_state_dict(state)
         self.counters.load_state_dict(state["counters"])
 
-    def _load_model(self, state: dict[str, Any]) -> None:
-        self.structure.load_model(state["structure"])
-        load_plain(self.run.model, state["model"])
+    def _plan(self, state: dict[str, Any]) -> Plan:
+        plan = self.structure.plan(state["structure"])
+        if plan.unmade or len(state["extra_parameters"]) > len(self.structure.outside()):
+            self.plugins.load_early(state)
+            plan = self.structure.plan(state["structure"])
+        self._require_fit(state, plan)
+        return plan
 
-    def _extra_parameters(self) -> list[Any]:
-        """What the optimizers train outside the model: a loss's temperature, say."""
-        inside = set(self.run.model.parameters())
-        return [parameter for parameter in parameters_of(self.run.optimizers) if parameter not in inside]
-
-    def _require_fit(self, state: dict[str, Any]) -> None:
-        own, saved = plain_state(self.run.model), state["model"]
-        problems = misfits({key: own[key] for key in own if key not in state["structure"]["shapes"]}, saved)
-        if lacking := sorted(own.keys() - saved.keys()):
+    def _require_fit(self, state: dict[str, Any], plan: Plan) -> None:
+        everything, frozen = plain_state(self.run.model), state.get("frozen", {})
+        own = {key: value for key, value in everything.items() if key not in plan.tensors}
+        saved = state["model"].keys() - plan.tensors.keys() | frozen.keys()
+        problems = misfits(own, state["model"])
+        problems += misfits(_numbered(self.structure.outside()), _numbered(state["extra_parameters"]))
+        if lacking := sorted(key for key in own.keys() - saved if not nn.parameter.is_lazy(own[key])):
             problems.append(f"it lacks {listing(lacking, most=5)}")
-        if surplus := sorted(saved.keys() - own.keys()):
+        if surplus := sorted(saved - own.keys()):
             problems.append(f"the model lacks {listing(surplus, most=5)}")
         if problems:
-            raise EngineError(
-                f"the checkpoint does not fit the model: {'; '.join(problems[:5])}. "
-                "load_weights starts a new run from a part of it"
-            )
+            remedy = "load_weights starts a new run from a part of it"
+            if plan.unmade:
+                remedy = f"Training has changed {listing(plan.unmade, most=5)}. {REMEDY}"
+            raise EngineError(f"the checkpoint does not fit the model: {'; '.join(problems[:5])}. {remedy}")
+        require_same(everything, frozen)
+
+
+def _numbered(extras: list[Tensor]) -> dict[str, Tensor]:
+    return {f"parameter {number} outside the model": each for number, each in enumerate(extras, 1)}
+
+
+def _fill(parameters: list[Tensor], values: list[Tensor]) -> None:
+    for parameter, value in zip(parameters, values, strict=False):
+        parameter.detach().copy_(value)
+
+
+def _same(scored: Any, trained: Any) -> bool:
+    if not isinstance(scored, Tensor) or not isinstance(trained, Tensor):
+        return not isinstance(scored, Tensor)  # a module's extra state is no weight
+    return not scored.is_sparse and scored.dtype == trained.dtype and scored.equal(trained.cpu())
+
+
+def without_history(state: dict[str, Any]) -> tuple[dict[str, Any], list[Any]]:
+    """The history's records are plain numbers that never change, and too many to go through at each save."""
+    position = copy.copy(state["position"])
+    history, position["history"] = list(position["history"]), position["history"][-1:]
+    return state | {"position": position}, history
 
 
 def require_safe(state: dict[str, Any]) -> None:
     """Refuse a checkpoint that `weights_only=True` would not load, naming the part to blame."""
+    state = without_history(state)[0]
     if not why_unsafe(state):
         return
     parts = {f"plugin {name!r}": part for name, part in state["plugins"].items()}
+    parts |= {f"the model's {key!r}": part for key, part in state["model"].items()}
     for name, part in (parts | {f"the {key}": part for key, part in state.items()}).items():
         if problem := why_unsafe(part):
             raise EngineError(

@@ -74,7 +74,7 @@ class Plugins:
         }
         self.transforms: list[Transform] = []
         self._trace = trace or (lambda place, owner, function: function)
-        self._manager = self._register()
+        self._manager = self._register(warn=True)
 
     def start(self, run: Run, builtin: Any = None) -> None:
         """Set the plugins up. `builtin` is one of the engine's own, which is called after them."""
@@ -83,6 +83,8 @@ class Plugins:
         self._manager = self._register(run._declined, builtin)
         self.pre_step = self._caller("pre_step")
         self.run_ctx = self._caller("run_ctx")
+        self.eval_ctx = self._caller("eval_ctx")
+        self.post_save = self._caller("post_save")
         self.report = self._caller("report")
         self.backward = self._owned("backward")
         self.optimizer_step = self._owned("optimizer_step")
@@ -97,14 +99,16 @@ class Plugins:
         for each in self.transforms:
             each.function = self._trace(f"Stage.{each.stage.name}", each.plugin, each.function)
 
-    def _register(self, declined: Collection[object] = (), builtin: Any = None) -> pluggy.PluginManager:
+    def _register(
+        self, declined: Collection[object] = (), builtin: Any = None, *, warn: bool = False
+    ) -> pluggy.PluginManager:
         manager = pluggy.PluginManager("hookloop")
         manager.add_hookspecs(hooks)
         if builtin:
             manager.register(builtin, builtin.name)
         for name, plugin in reversed(self.by_name.items()):  # pluggy calls the last one first
             try:
-                manager.register(_Hooks(hook_methods(name, plugin), declined), name)
+                manager.register(_Hooks(hook_methods(name, plugin, warn=warn), declined), name)
             except pluggy.PluginValidationError as error:
                 raise EngineError(f"plugin {name!r} is mis-wired: {error}") from None
         return manager

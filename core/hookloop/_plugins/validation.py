@@ -1,6 +1,7 @@
 """Refusing plugins that are mis-wired."""
 
 import inspect
+import logging
 from collections.abc import Callable
 from types import FunctionType, MethodType
 from typing import Any
@@ -8,10 +9,12 @@ from typing import Any
 from .._api import hooks
 from .._base.errors import EngineError, suggest
 
-HOOKS = ("setup", "pre_step", "run_ctx", "backward", "grad_transforms", "optimizer_step", "report")
+_FIRST = ("setup", "pre_step", "run_ctx", "backward", "grad_transforms", "optimizer_step", "report")
+_LATER = ("eval_ctx", "post_save")  # a plugin may be older than these, and use such a name for its own ends
+HOOKS = (*_FIRST, *_LATER)
 
 
-def hook_methods(name: str, plugin: Any) -> dict[str, Any]:
+def hook_methods(name: str, plugin: Any, *, warn: bool = False) -> dict[str, Any]:
     """The decorated methods. Refuses what pluggy would never call, or call without an argument."""
     if hasattr(plugin, "state_dict") != hasattr(plugin, "load_state_dict"):
         raise EngineError(f"plugin {name!r} needs both state_dict and load_state_dict, or neither")
@@ -23,7 +26,13 @@ def hook_methods(name: str, plugin: Any) -> dict[str, Any]:
             continue
         method = getattr(plugin, attribute)
         if (options := getattr(method, "hookloop_impl", None)) is None:
-            problem = "is named like a hook but lacks @hookimpl" if attribute in HOOKS else None
+            problem = "is named like a hook but lacks @hookimpl" if attribute in _FIRST else None
+            if attribute in _LATER and warn:
+                logging.getLogger("hookloop").warning(
+                    "plugin %r: %s is named like a hook but lacks @hookimpl, so it is not called",
+                    name,
+                    attribute,
+                )
         else:
             problem = _problem(method, options.get("specname") or attribute, options)
             methods[attribute] = method
@@ -39,6 +48,7 @@ def _problem(method: Callable[..., Any], hook: str, options: Any) -> str | None:
     if inspect.isgeneratorfunction(method) and not wraps:
         fixes = {
             "run_ctx": "put @contextlib.contextmanager under @hookimpl",
+            "eval_ctx": "put @contextlib.contextmanager under @hookimpl",
             "grad_transforms": "return a list",
         }
         return f"is a generator without wrapper=True; {fixes.get(hook, 'use @hookimpl(wrapper=True)')}"

@@ -89,7 +89,9 @@ class Build:
         if job._function is None:
             seed_all(job.seed)
             job._function = _source.load(config.recipe)
-        arguments, fields = self._route(options_of(job._function), options_of(Recipe))
+        own = options_of(job._function)
+        arguments, fields = self._route(own, options_of(Recipe))
+        self._arguments = {name: option.default for name, option in own.items() if name != "**"} | arguments
 
         seed_all(job.seed)
         with _on_numbered_device(job.device):
@@ -118,7 +120,12 @@ class Build:
 
         config = self.config
         return Engine(
-            self.recipe, without=config.no_plugins, device=config.device, seed=config.seed, **options
+            self.recipe,
+            without=config.no_plugins,
+            device=config.device,
+            seed=config.seed,
+            settings=self._arguments,
+            **options,
         )
 
     def _typed(self, key: str, value: Any, option: Option) -> Any:

@@ -2,40 +2,20 @@
 
 from __future__ import annotations
 
-import hashlib
-import itertools
 import json
 import math
-import pickle
 import tempfile
 import zipfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 from urllib.parse import quote
 
+from .._base.errors import EngineError
+from .._base.spool import Spool
 from ._console import logger
 
 Result = dict[str, Any]
-_PARCEL_BYTES = 2**22
-
-
-class _Spool:
-    """A list on the disk, which is filled and then read."""
-
-    def __init__(self, file: IO[bytes]) -> None:
-        self._file, self._count = file, 0
-
-    def append(self, item: object) -> None:
-        pickle.dump(item, self._file)
-        self._count += 1
-
-    def __len__(self) -> int:
-        return self._count
-
-    def __iter__(self) -> Iterator[Any]:
-        self._file.seek(0)
-        return (pickle.load(self._file) for _ in range(self._count))
 
 
 def jsonable(value: Any) -> Any:
@@ -70,7 +50,7 @@ def write_npz(results: Iterable[Result], path: Path) -> int:
 
     count = 0
     with tempfile.TemporaryFile(dir=path.parent) as index, zipfile.ZipFile(path, "w") as archive:
-        archive.filelist = _Spool(index)  # type: ignore[assignment]  # zipfile keeps 500 bytes an entry
+        archive.filelist = Spool(index)  # type: ignore[assignment]  # zipfile keeps 500 bytes an entry
         for result in results:
             for key, value in result.items():
                 array = np.asarray(value)
@@ -82,42 +62,26 @@ def write_npz(results: Iterable[Result], path: Path) -> int:
     return count
 
 
-def on_first_rank(results: Iterable[Result], data: Any, ranks: Any) -> Iterator[Result]:
-    """Every rank's results on rank 0, and none elsewhere. The ranks need no disk in common."""
-    with tempfile.TemporaryFile() as file:
-        spool, fingerprint = _Spool(file), hashlib.blake2b()
+def write_txt(results: Iterable[Result], path: Path) -> int:
+    """A line for each sequence, as Kaldi's and most other scorers read it: its tag, a space and its text."""
+    count, altered = 0, 0
+    with path.open("w", encoding="utf-8", errors="surrogateescape") as file:
         for result in results:
-            fingerprint.update(pickle.dumps(result))  # all of it, since tags may repeat
-            if ranks.rank == 0:
-                yield result
-            else:
-                spool.append(result)
-        waiting = itertools.islice(spool, _without_repeats(len(spool), data))
-        if len(set(ranks.gather(fingerprint.digest()))) == 1:
-            waiting = itertools.islice(spool, 0)
-            if ranks.rank == 0:
-                logger.warning("all ranks gave the same results, which are written once; shard the data")
-        while any(parcels := ranks.gather(_parcel(waiting))):
-            if ranks.rank == 0:
-                yield from (result for parcel in parcels for result in parcel)
-
-
-def _without_repeats(count: int, data: Any) -> int:
-    """A DistributedSampler evens out the ranks by ending some with a sequence that another one has had."""
-    from torch.utils.data import DistributedSampler
-
-    samplers = getattr(data, "sampler", None), getattr(getattr(data, "batch_sampler", None), "sampler", None)
-    for sampler in samplers:
-        if type(sampler) is DistributedSampler and count == len(sampler):
-            return len(range(sampler.rank, len(sampler.dataset), sampler.num_replicas))  # type: ignore[arg-type]
+            tag = str(jsonable(result.get("seq_tag", result.get("seq_idx", count))))
+            word = "_".join(tag.split()) or "_"
+            file.write(f"{word} {' '.join(_text(result).splitlines())}\n")
+            count, altered = count + 1, altered + (word != tag)
+    if altered:
+        logger.warning(
+            "a line's tag has to be one word, so %d have an underscore for their white space", altered
+        )
     return count
 
 
-def _parcel(results: Iterator[Result]) -> list[Result]:
-    parcel, size = [], 0
-    for result in results:
-        parcel.append(result)
-        size += sum(getattr(value, "nbytes", 0) + 200 for value in result.values())
-        if size > _PARCEL_BYTES:
-            break
-    return parcel
+def _text(result: Result) -> str:
+    texts = {key: value for key, value in result.items() if isinstance(value, str) and key != "seq_tag"}
+    if "text" not in texts and len(texts) != 1:
+        raise EngineError(
+            f"a .txt file needs forward to give a list of strings as 'text', and it gives {list(result)}"
+        )
+    return texts.get("text", next(iter(texts.values())))

@@ -44,8 +44,17 @@ if TYPE_CHECKING:
 )
 @click.option("--dry-run", is_flag=True, help="Describe the run and try its largest batch. Writes nothing.")
 @click.option("--trace", is_flag=True, help="Show which plugin ran in which hook, and for how long.")
+@click.option(
+    "--reopen", is_flag=True, help="Go on with a run that a plugin has finished, by stopping early."
+)
 def run(
-    recipe: str | None, run_dir: Path | None, time_limit: str | None, dry_run: bool, trace: bool, **flags: Any
+    recipe: str | None,
+    run_dir: Path | None,
+    time_limit: str | None,
+    dry_run: bool,
+    trace: bool,
+    reopen: bool,
+    **flags: Any,
 ) -> None:
     """Train, or go on with a run.
 
@@ -75,7 +84,7 @@ def run(
     with stop.listening():
         ranks = ranks or join_ranks(job)
         config.run_dir = config.run_dir or _new_run_dir(runs, config, ranks)
-        engine = _train(job, config.run_dir, stop)
+        engine = _train(job, config.run_dir, stop, reopen)
         reasons = ranks.gather((stop.signal, stop.timed_out and not engine.done))
         number = next((number for number, _ in reasons if number), None)
         if number or any(late for _, late in reasons):
@@ -99,10 +108,10 @@ def join_ranks(job: Job) -> Any:
     return _engine.join_ranks(name_device("cpu" if unasked else job.device))
 
 
-def _train(job: Job, run_dir: Path, stop: Stop) -> Engine:
+def _train(job: Job, run_dir: Path, stop: Stop, reopen: bool) -> Engine:
     with _prepared(job) as (build, trace):
         engine = build.engine(run_dir=run_dir, checkpoints=build.checkpoints, trace=trace)
-        with engine.open():  # a recipe that is refused leaves no directory behind
+        with engine.open(reopen=reopen):  # a recipe that is refused leaves no directory behind
             logger.info("run directory: %s", run_dir)
             stop.attach(engine.run)
             if engine.run.rank == 0:
@@ -155,13 +164,13 @@ def _saved(path: Path) -> Config | None:
 
 def _check_dropped(build: Build) -> None:
     """Refuse a misspelt --no-plugin. It may name a plugin that only the run's past knows."""
-    from .._persistence import checkpoints
+    from .._persistence import choice
 
     dropped, known, run_dir = set(build.config.no_plugins), build.known_plugins, build.config.run_dir
     if run_dir and (saved := _saved(run_dir / _config.NAME)):
         known = known | {*saved.defaults.get("all_plugins", ()), *saved.no_plugins}
     if run_dir and dropped - known and _config.holds_run(run_dir):
-        known = known | set(checkpoints.find(run_dir, "last")["plugins"])
+        known = known | set(next(choice.chosen(run_dir, "last"))["plugins"])
     for name in dropped - known:
         raise BadSetting(f"unknown plugin {name!r} in --no-plugin{suggest(name, known)}")
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib.util
 import json
+import os
 import shlex
 import sys
 from pathlib import Path
@@ -22,15 +23,26 @@ from ._train import join_ranks
 if TYPE_CHECKING:
     from .._engine import Engine
 
+_WEIGHTS = (".pt", ".safetensors")
+
 _run_dir = click.argument(
     "run_dir", type=click.Path(exists=True, file_okay=False, resolve_path=True, path_type=Path)
 )
+
+
+def _choice(ctx: click.Context, parameter: click.Parameter, text: str) -> str:
+    """A file's path has to outlast the change to the run's working directory."""
+    path = Path(text).expanduser()
+    return str(path.absolute()) if text not in ("last", "best") and os.path.isfile(path) else text
+
+
 _checkpoint = click.option(
     "--checkpoint",
-    type=click.Choice(["last", "best"]),
     default="last",
     show_default=True,
-    help="Which weights.",
+    metavar="WHICH",
+    callback=_choice,
+    help="last, best, epoch:20, a file, or the averages best:3 and last:5.",
 )
 _recipe = click.option(
     "--recipe", metavar="RECIPE", help="Use this recipe or config instead of the run's own."
@@ -49,11 +61,23 @@ def _out(*suffixes: str) -> Command:
     )
 
 
+def _file_or_folder(ctx: click.Context, parameter: click.Parameter, text: str) -> Path:
+    path = Path(os.path.abspath(os.path.expanduser(text)))
+    if path.suffix.lower() in _WEIGHTS:
+        if path.is_dir():
+            raise click.BadParameter(f"{text} is a folder with the name of a file")
+    elif path.is_file() or (path.suffix[1:].isalpha() and not path.is_dir() and not text.endswith("/")):
+        raise click.BadParameter(f"{text} must end in .pt or .safetensors, or name a folder")
+    return path
+
+
 @click.command("eval")
 @_run_dir
 @_checkpoint
 @click.option(
-    "--data", metavar="NAME", help="One of the recipe's eval_data, or train.  [default: all eval_data]"
+    "--data",
+    metavar="NAME",
+    help="One of the recipe's eval_data or test_data, or train.  [default: all eval_data]",
 )
 @_recipe
 @with_flags
@@ -73,13 +97,16 @@ def evaluate(data: str | None, **options: Any) -> None:
 
 @click.command()
 @_run_dir
-@_out(".npz", ".jsonl")
+@_out(".txt", ".npz", ".jsonl")
 @_checkpoint
-@click.option("--data", metavar="NAME", help="One of the recipe's eval_data, or train.  [default: dev]")
+@click.option(
+    "--data", metavar="NAME", help="One of the recipe's eval_data or test_data, or train.  [default: dev]"
+)
 @_recipe
 @with_flags
 def forward(out: Path, data: str | None, **options: Any) -> None:
     """Write the model's output for each sequence."""
+    from .._inference.gather import on_first_rank
     from . import _results
 
     _refuse_own_file(out, options["run_dir"])
@@ -90,11 +117,12 @@ def forward(out: Path, data: str | None, **options: Any) -> None:
     batches = sets.get("dev", next(iter(sets.values())))
     results = engine.forward(batches)
     if ranks.world_size > 1:
-        results = _results.on_first_rank(results, batches, ranks)
+        results = on_first_rank(results, batches, ranks)
     if ranks.rank > 0:
         list(results)  # empty, once this rank's have been handed over
         return
-    write = _results.write_npz if out.suffix.lower() == ".npz" else _results.write_jsonl
+    writers = {".txt": _results.write_txt, ".npz": _results.write_npz, ".jsonl": _results.write_jsonl}
+    write = writers[out.suffix.lower()]
     with unwinding(), writing(out) as temporary:
         count = write(results, temporary)
     logger.info("wrote %d sequences to %s", count, out)
@@ -102,46 +130,46 @@ def forward(out: Path, data: str | None, **options: Any) -> None:
 
 @click.command()
 @_run_dir
-@_out(".pt", ".safetensors")
+@click.option(
+    "--out",
+    required=True,
+    metavar="PATH",
+    callback=_file_or_folder,
+    help="A .pt or .safetensors file, or a folder for the recipe's export or the model's save_pretrained.",
+)
 @_checkpoint
-def export(run_dir: Path, out: Path, checkpoint: str) -> None:
-    """Write a run's plain weights, for the model's load_state_dict."""
-    _refuse_own_file(out, run_dir)
-    safe = out.suffix.lower() == ".safetensors"
-    if safe and not importlib.util.find_spec("safetensors"):
+@_recipe
+@with_flags
+def export(out: Path, **options: Any) -> None:
+    """Write the weights that were scored: a plain state dict, or a folder."""
+    _refuse_own_file(out, options["run_dir"])
+    if out.suffix.lower() == ".safetensors" and not importlib.util.find_spec("safetensors"):
         command = f"{shlex.quote(sys.executable)} -m pip install safetensors"
         raise EngineError(f"writing .safetensors needs safetensors; install it with: {command}")
-    import torch
+    from . import _export
 
-    from .._persistence import checkpoints
+    if out.suffix.lower() in _WEIGHTS:
+        weights = _weights(options)
+        with unwinding():
+            _export.write_file(weights, out)
+    else:
+        engine, ranks = _restore(**options)
+        if ranks.rank == 0:
+            with unwinding():
+                _export.write_folder(engine.run.recipe, out)
+    logger.info("wrote the weights of checkpoint %s to %s", options["checkpoint"], out)
 
-    weights = checkpoints.find(run_dir, checkpoint)["model"]
-    with unwinding(), writing(out) as temporary:
-        if safe:
-            _save_safetensors(weights, temporary)
-        else:
-            with temporary.open("wb") as file:
-                torch.save(weights, file)
-    logger.info("wrote the %s checkpoint's weights to %s", checkpoint, out)
 
+def _weights(options: dict[str, Any]) -> dict[str, Any]:
+    """The recipe is built only for frozen weights that the checkpoint leaves out."""
+    from .._base.state_dicts import plain_state
+    from .._persistence import choice
 
-def _save_safetensors(weights: dict[str, Any], path: Path) -> None:
-    import torch
-    from safetensors import SafetensorError
-    from safetensors.torch import save_file
-
-    tensors, storages = {}, set()
-    for key, value in weights.items():
-        if not isinstance(value, torch.Tensor) or value.layout != torch.strided:
-            raise EngineError(f"safetensors holds only dense tensors, which {key} is not; export to .pt")
-        # The format cannot share memory. A copy under each name lets a tied model load strictly.
-        storage = value.untyped_storage().data_ptr()
-        tensors[key] = (value.clone() if storage in storages else value).contiguous()
-        storages.add(storage)
-    try:
-        save_file(tensors, path, metadata={"format": "pt"})
-    except (SafetensorError, KeyError) as error:  # a full disk, or a dtype that the format lacks
-        raise EngineError(f"safetensors could not write the weights: {error}") from None
+    state = choice.weights(options["run_dir"], options["checkpoint"])
+    if not state.get("frozen"):
+        return state["model"]  # type: ignore[no-any-return]
+    model = _restore(**options)[0].run.model
+    return plain_state(model.train())  # as in a checkpoint, with no adapter merged
 
 
 def _restore(run_dir: Path, checkpoint: str, recipe: str | None, **flags: Any) -> tuple[Engine, Any]:
@@ -158,14 +186,16 @@ def _restore(run_dir: Path, checkpoint: str, recipe: str | None, **flags: Any) -
 
 
 def _sets(engine: Engine, name: str | None) -> dict[str, Any]:
-    from .._api.recipe import eval_sets
+    from .._api.recipe import eval_sets, held_out_sets
 
     recipe = engine.run.recipe
     sets = eval_sets(recipe)
     if name is None:
         if not sets:
-            raise BadSetting("the recipe has no eval_data; for its training data, give --data train")
+            others = " or --data ".join([*held_out_sets(recipe), "train"])
+            raise BadSetting(f"the recipe has no eval_data; for its other data, give --data {others}")
         return sets
+    sets |= held_out_sets(recipe)
     sets |= {} if recipe.train_data is None else {"train": recipe.train_data}
     if name not in sets:
         raise BadSetting(f"unknown data {name!r}{suggest(name, sets)}")
@@ -173,5 +203,6 @@ def _sets(engine: Engine, name: str | None) -> dict[str, Any]:
 
 
 def _refuse_own_file(out: Path, run_dir: Path) -> None:
-    if out.resolve() == run_dir / "metrics.jsonl" or out.resolve().match("checkpoints/step-*.pt"):
+    own = [run_dir / name for name in ("metrics.jsonl", "log.txt", "checkpoints")]
+    if out.resolve() in own or out.resolve().match("checkpoints/step-*.pt"):
         raise BadSetting(f"{out} is one of a run's own files; choose another name")

@@ -132,8 +132,8 @@ def test_a_checkpoint_cannot_run_code(tmp_path):
 
 def test_a_newer_format_is_refused_and_not_passed_over(tmp_path):
     descend([1], epochs=2, run_dir=tmp_path)
-    torch.save({"format": 2}, paths(tmp_path)[-1])
-    with pytest.raises(EngineError, match="has format 2"):
+    torch.save({"format": 99}, paths(tmp_path)[-1])
+    with pytest.raises(EngineError, match="has format 99"):
         descend([1], epochs=3, run_dir=tmp_path)
 
 

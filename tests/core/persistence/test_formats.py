@@ -36,8 +36,8 @@ def test_all_state_is_taken_up(run_dir):
     fresh = Engine(recipe(run_dir), plugins=["progress", precision], device="cpu")
     fresh.load_state_dict(saved)
     found, expected = map_tensors(lambda each: (each.dtype, each.tolist()), (fresh.state_dict(), saved))
-    for key in ("model", "plugins", "counters", "position", "ranks"):
-        assert found[key] == expected[key] and saved[key], key
+    for key in ("model", "plugins", "counters", "position", "ranks"):  # a later format may add to each
+        assert {name: found[key][name] for name in saved[key]} == expected[key] and saved[key], key
     # Torch's versions differ in the options that they add to these two.
     assert found["optimizers"][0]["state"] == expected["optimizers"][0]["state"]
     assert found["schedulers"][0].items() >= expected["schedulers"][0].items()

@@ -345,6 +345,7 @@ def test_metrics_are_strict_json(tmp_path):
         "skipped": "non-finite loss",
         "loss": None,
         "lr": 1,
+        "train/kind": 1,
         'é"\n': 2,
     }
     assert [line["kind"] for line in lines] == ["step", "step", "eval", "epoch"]

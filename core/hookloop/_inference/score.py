@@ -1,0 +1,49 @@
+"""Scores of a whole set, which the recipe computes from all its rows."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from .._api.run import Run
+from .._base.containers import describe
+from .._base.errors import EngineError
+from .._base.numbers import scalar
+from .._base.ranks import Ranks
+from .gather import on_first_rank
+
+Rows = list[dict[str, Any]]
+
+
+def score(run: Run, ranks: Ranks, rows: Rows, data: Any, keep: Callable[[Rows], None]) -> dict[str, float]:
+    """Each rank gives its rows, and all get the scores. Only the first calls `keep` and the recipe."""
+    if ranks.world_size > 1:
+        rows = list(on_first_rank(rows, data, ranks))
+    if all("seq_idx" in row for row in rows):
+        rows.sort(key=lambda row: row["seq_idx"])
+
+    def compute() -> dict[str, float]:
+        assert run.recipe.score
+        keep(rows)  # first, so that they can be read if the score fails on them
+        try:
+            result = run.recipe.score(rows)
+        except Exception as error:
+            error.add_note(
+                f"In the recipe's score, of {len(rows)} rows with the keys {list(rows[0]) if rows else []}."
+            )
+            raise
+        if not isinstance(result, Mapping):
+            raise EngineError(f'score must return a mapping such as {{"wer": 0.1}}, not {describe(result)}')
+        return {str(key): _number(key, value) for key, value in result.items()}
+
+    return ranks.on_first(compute)
+
+
+def _number(key: object, value: Any) -> float:
+    if isinstance(value, np.ndarray) and value.size == 1:
+        value = value.item()
+    number = scalar(value, f"score's {key!r}")
+    return float(number.item() if isinstance(number, Tensor) else number)

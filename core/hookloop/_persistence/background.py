@@ -1,0 +1,74 @@
+"""Writing a checkpoint while training goes on."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._base.containers import map_tensors
+from .._base.state_dicts import identity
+
+
+class HostBuffers:
+    """Memory for snapshots, which is used again, since touching fresh memory costs more than the copy."""
+
+    def __init__(self) -> None:
+        self._buffers: list[Tensor] = []
+
+    def snapshot(self, state: dict[str, Any]) -> dict[str, Any]:
+        """A copy that shares nothing with the run, and lasts until the next one. Tied weights stay tied."""
+        free: dict[object, list[Tensor]] = {}
+        for buffer in self._buffers:
+            free.setdefault((buffer.shape, buffer.dtype), []).append(buffer)
+        self._buffers = []
+        copies: dict[object, Tensor] = {}
+
+        def take(tensor: Tensor) -> Tensor:
+            if (key := identity(tensor)) in copies:
+                return copies[key]
+            value = tensor.detach()
+            if value.layout != torch.strided or value.is_nested or value.is_quantized or value.is_meta:
+                copies[key] = value if value.is_meta else value.to("cpu", copy=True)
+            else:
+                spare = free.get((value.shape, value.dtype))
+                copies[key] = spare.pop().copy_(value) if spare else value.to("cpu", copy=True)
+                self._buffers.append(copies[key])
+            return copies[key]
+
+        moved = map_tensors(take, state)
+        return copy.deepcopy(moved, {id(each): each for each in copies.values()})
+
+
+class BackgroundWriter:
+    """One write at a time."""
+
+    def __init__(self) -> None:
+        self.buffers = HostBuffers()
+        self._write: Future[Path] | None = None
+
+    def start(self, write: Callable[[], Path]) -> None:
+        thread = ThreadPoolExecutor(1, "hookloop-checkpoint")
+        self._write = thread.submit(write)
+        thread.shutdown(wait=False)
+
+    @property
+    def has_ended(self) -> bool:
+        return self._write is not None and self._write.done()
+
+    @property
+    def has_failed(self) -> bool:
+        return self._write is not None and self._write.done() and self._write.exception() is not None
+
+    def wait(self) -> Path | None:
+        """The file of the write that was under way, if there was one. Raises its failure."""
+        if self._write is None:
+            return None
+        self._write.exception()  # an interrupt here leaves the write to be waited for again
+        write, self._write = self._write, None
+        return write.result()
