@@ -85,7 +85,7 @@ def hear_all_ranks() -> None:
     logger.setLevel(min(logger.level, logging.WARNING))
 
 
-def show(error: Exception) -> None:
+def error_text(error: Exception) -> str:
     """One message for what the engine refuses. Else the traceback, from where the user's code begins."""
     if (message := str(error) if isinstance(error, EngineError) else _file_problem(error)) is not None:
         # Further lines are indented, so that a name with a line break cannot pass for a message.
@@ -97,8 +97,12 @@ def show(error: Exception) -> None:
         while theirs and _is_ours(theirs.tb_frame.f_globals.get("__name__", "")):
             theirs = theirs.tb_next
         text = "".join(traceback.format_exception(type(error), error, theirs or error.__traceback__))
+    return printable(text, keep="\n\t").rstrip("\n")
+
+
+def show(error: Exception) -> None:
     label = f"[rank {rank()}] " if world_size() > 1 else ""
-    click.echo("\n".join(label + line for line in printable(text, keep="\n\t").splitlines()), err=True)
+    click.echo("\n".join(label + line for line in error_text(error).splitlines()), err=True)
     if "TORCHELASTIC_ERROR_FILE" in os.environ:  # so that torchrun's summary names the first failure
         from torch.distributed.elastic.multiprocessing.errors.error_handler import ErrorHandler
 

@@ -20,6 +20,7 @@ _BUILT_IN = {
     "eval": "hookloop.cli._trained:evaluate",
     "forward": "hookloop.cli._trained:forward",
     "export": "hookloop.cli._trained:export",
+    "runs": "hookloop.cli._runs:runs",
     "plugins": "hookloop.cli._listing:plugins",
     "check": "hookloop.testing._commands:check",
     "new-plugin": "hookloop.testing._commands:new_plugin",
@@ -28,6 +29,10 @@ _BUILT_IN = {
 
 class _Commands(click.Group):
     """Imports only the command that is asked for."""
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        ctx.meta["hookloop.arguments"] = list(args)  # for a run's record
+        return super().parse_args(ctx, args)
 
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(_BUILT_IN | registry.installed(_GROUP))

@@ -46,6 +46,12 @@ class Stop:
         if self.signal:
             run.request_stop()
 
+    def reason(self) -> str | None:
+        """As far as this rank knows."""
+        if self.signal:
+            return signal.Signals(self.signal).name
+        return "the time limit" if self.timed_out else None
+
     @contextlib.contextmanager
     def listening(self) -> Iterator[None]:
         reader, writer = socket.socketpair()

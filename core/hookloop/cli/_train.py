@@ -22,8 +22,10 @@ from . import _config
 from ._config import Config
 from ._console import BadSetting, hear_all_ranks, logger, world_size
 from ._job import Build, Job, settings_of, start, with_flags
+from ._log_file import LogFile, with_log_file
 from ._output import writing
 from ._signals import Stop
+from ._starts import Start
 from ._trace import Timings
 
 if TYPE_CHECKING:
@@ -47,6 +49,7 @@ if TYPE_CHECKING:
 @click.option(
     "--reopen", is_flag=True, help="Go on with a run that a plugin has finished, by stopping early."
 )
+@with_log_file
 def run(
     recipe: str | None,
     run_dir: Path | None,
@@ -54,6 +57,7 @@ def run(
     dry_run: bool,
     trace: bool,
     reopen: bool,
+    log_file: LogFile,
     **flags: Any,
 ) -> None:
     """Train, or go on with a run.
@@ -61,7 +65,7 @@ def run(
     RECIPE is FILE.py, MODULE:FUNCTION or CONFIG.toml. Without one, the run in --run-dir goes on with
     its own settings, or else the demo is trained.
     """
-    began = time.monotonic()
+    began, context = time.monotonic(), click.get_current_context()
     run_dir = run_dir and run_dir.expanduser().absolute()
     config = settings_of(recipe) if recipe else _own_settings(run_dir)
     config.run_dir = run_dir or config.run_dir
@@ -84,7 +88,8 @@ def run(
     with stop.listening():
         ranks = ranks or join_ranks(job)
         config.run_dir = config.run_dir or _new_run_dir(runs, config, ranks)
-        engine = _train(job, config.run_dir, stop, reopen)
+        record = Start(config.recipe, [*program, *context.meta.get("hookloop.arguments", ())], config.run_dir)
+        engine = _train(job, config.run_dir, stop, reopen, record, log_file)
         reasons = ranks.gather((stop.signal, stop.timed_out and not engine.done))
         number = next((number for number, _ in reasons if number), None)
         if number or any(late for _, late in reasons):
@@ -95,7 +100,7 @@ def run(
                     "stopped by %s at step %d. To go on:\n%s", why, engine.run.global_train_step, command
                 )
             ranks.gather(None)  # torchrun ends all ranks when one exits like this
-            click.get_current_context().exit(128 + (number or signal.SIGTERM))
+            context.exit(128 + (number or signal.SIGTERM))
 
 
 def join_ranks(job: Job) -> Any:
@@ -108,16 +113,21 @@ def join_ranks(job: Job) -> Any:
     return _engine.join_ranks(name_device("cpu" if unasked else job.device))
 
 
-def _train(job: Job, run_dir: Path, stop: Stop, reopen: bool) -> Engine:
+def _train(job: Job, run_dir: Path, stop: Stop, reopen: bool, record: Start, log_file: LogFile) -> Engine:
     with _prepared(job) as (build, trace):
         engine = build.engine(run_dir=run_dir, checkpoints=build.checkpoints, trace=trace)
         with engine.open(reopen=reopen):  # a recipe that is refused leaves no directory behind
             logger.info("run directory: %s", run_dir)
             stop.attach(engine.run)
-            if engine.run.rank == 0:
-                _record(build.config, run_dir / _config.NAME, write=not engine.done)
+            first, trains = engine.run.rank == 0, not engine.done  # a finished run's files stay as they are
+            if trains:
+                log_file.open(run_dir)
+            if first:
+                _record(build.config, run_dir / _config.NAME, write=trains)
+                record.report_changed_recipe(engine.run)
             hear_all_ranks()
-            history = engine.train()
+            with record.recording(engine, stop.reason) if first and trains else contextlib.nullcontext():
+                history = engine.train()
     if history and engine.done and "progress" not in [plugin.name for plugin in build.recipe.plugins]:
         logger.info("%s", ", ".join(f"{key} {value:.5g}" for key, value in history[-1].items()))
     return engine

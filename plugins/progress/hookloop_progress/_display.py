@@ -1,4 +1,4 @@
-"""What rank 0 says: lines for a log, or a bar for a terminal."""
+"""What rank 0 says: lines for a log, or a bar for a terminal or a notebook."""
 
 import logging
 from collections.abc import Iterable, Mapping
@@ -7,6 +7,7 @@ from hookloop import Event, Run
 
 from . import _words
 from ._forecast import Forecast
+from ._notebook import NotebookBar
 from ._pass import Pass
 
 log = logging.getLogger("hookloop.progress")
@@ -26,11 +27,15 @@ def scores(run: Run, metrics: Mapping[str, float]) -> None:
 class Display:
     def __init__(self, run: Run, interval: float, live: bool, now: float) -> None:
         self._run, self._began = run, now
-        self._bar = None
-        if live:
+        self._notebook = NotebookBar.in_kernel() if live else None
+        self._terminal = None
+        if live and not self._notebook:
             from ._bar import Bar  # rich takes a while to import
 
-            self._bar = Bar.on_terminal()
+            self._terminal = Bar.on_terminal()
+        self._bar = self._notebook or self._terminal
+        self._monitored: list[str] = []
+        self._ended: tuple[str, float | None, list[str]] | None = None
         self._interval = _REDRAW_SECONDS if self._bar else interval
         self.due = now
         """When to show a step next."""
@@ -43,9 +48,12 @@ class Display:
         resumed = f"resuming after batch {current.done}" if current.done else "starting"
         _line(current.title, [resumed, *(parts or ["length unknown"])])
         if self._bar and now >= self.due:
-            self._bar.show(
-                current.title, 0.0 if position.complete and not current.done else position.complete, []
-            )
+            complete = 0.0 if position.complete and not current.done else position.complete
+            self._bar.show(current.title, complete, self._monitored)
+
+    def evaluated(self, metrics: Mapping[str, float]) -> None:
+        if (monitor := self._run.recipe.monitor) and monitor in metrics:
+            self._monitored = _words.figures({monitor: metrics[monitor]})
 
     def step(self, current: Pass, event: Event, forecast: Forecast | None, now: float) -> None:
         self.due = now + self._interval
@@ -65,9 +73,8 @@ class Display:
         pace = f"{current.pace():.3g} s/step"
         elapsed = f"elapsed {_words.duration(now - self._began)}"
         if self._bar:  # a narrow terminal loses the end
-            self._bar.show(
-                current.title, complete, [*left[:1], *figures[:1], *left[1:], step, *figures[1:], pace]
-            )
+            first = [*left[:1], *figures[:1], *self._monitored, *left[1:]]
+            self._bar.show(current.title, complete, [*first, step, *figures[1:], pace])
             return
         share = "length unknown" if complete is None else f"{_words.percent(complete)} complete"
         sizes = [_words.batch_size(current.batch), _words.memory(self._run.device)]
@@ -75,15 +82,20 @@ class Display:
         _line(current.title, filter(None, parts))
 
     def finish(self, current: Pass, verb: str, metrics: Mapping[str, float]) -> None:
-        if not log.isEnabledFor(logging.INFO):
-            return
         took = f"{current.seconds:.3g} s" if current.seconds < 60 else _words.duration(current.seconds)
         parts = [f"{verb} {_words.count(current.steps, 'step')} in {took}"]
+        complete = current.position.complete or (1.0 if verb == "finished" else None)
+        self._ended = current.title, complete, [*parts, *_words.figures(metrics)]
+        if not log.isEnabledFor(logging.INFO):
+            return
         if current.seconds > 0:
             computing = round(100 * current.computing / current.seconds)
             parts += [f"{computing}% computing", f"{100 - computing}% waiting for data"]
         _line(current.title, parts + _words.figures(metrics))
 
     def close(self) -> None:
-        if self._bar:
-            self._bar.close()
+        if self._terminal:
+            self._terminal.close()
+        elif self._notebook and self._ended:  # its bar stays in the cell, so it has to say how things ended
+            title, complete, details = self._ended
+            self._notebook.show(title, complete, details + self._monitored)

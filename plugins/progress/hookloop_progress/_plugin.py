@@ -20,7 +20,8 @@ class Progress:
 
     interval: float = field(default=10.0, metadata={"help": "Seconds between log lines; 0 logs every step."})
     live: bool = field(
-        default=False, metadata={"help": "On a terminal, draw a bar instead. The command turns this on."}
+        default=False,
+        metadata={"help": "On a terminal or in a notebook, draw a bar instead. The command turns this on."},
     )
     clock: Callable[[], float] = field(
         default=time.monotonic, metadata={"help": "Gives the time in seconds."}

@@ -58,6 +58,8 @@ class Tracker:
             self._finish("eval", "finished", {})
             if self._run.rank == 0:
                 scores(self._run, event.metrics)
+            if self._display:
+                self._display.evaluated(event.metrics)
             if self._forecast:
                 self._forecast.evaluation = self._evaluating
             self._evaluating = 0.0

@@ -430,7 +430,7 @@ def test_a_terminal_gets_the_live_bar_unless_told_otherwise(flags, live, monkeyp
     assert CliRunner().invoke(show, [str(write_recipe(".")), *flags]).stdout == f"{live}\n"
 
 
-@pytest.mark.parametrize("name", ["run", "eval", "forward", "export", "plugins"])
+@pytest.mark.parametrize("name", ["run", "eval", "forward", "export", "runs", "plugins"])
 def test_the_docs_show_the_commands_own_help(name):
     shown = CliRunner().invoke(main, [name, "--help"], prog_name="engine", terminal_width=100).stdout
     page = Path(__file__).parents[3] / "docs" / "commands.md"

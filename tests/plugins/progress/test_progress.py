@@ -277,6 +277,22 @@ def test_the_bar_fits_and_leaves_other_output_whole(columns, monkeypatch, caplog
     assert sys.stdout is sys.stderr is handler.stream is terminal
 
 
+def test_the_bar_shows_the_monitors_latest_value(monkeypatch):
+    monkeypatch.setattr(sys, "stderr", terminal := Terminal())
+    for name, value in {"COLUMNS": "200", "TERM": "xterm", "TTY_INTERACTIVE": "1"}.items():
+        monkeypatch.setenv(name, value)
+    clock = Clock()
+
+    def step(model, batch):
+        clock.now += 1
+        return {"loss": model(1.0), "time": clock.now}
+
+    fields = {"eval_data": [0], "eval_every": 2, "monitor": "dev/time"}
+    engine([0] * 6, Progress(live=True, clock=clock), step=step, **fields).train()
+    bars = [frame for frame in terminal.frames()[0] if frame.startswith("epoch") and " step " in frame]
+    assert [re.findall(r"dev/time (\d+)", bar) for bar in bars] == [[], [], ["3"], ["3"], ["6"], ["6"]]
+
+
 def test_live_falls_back_to_lines_where_there_is_no_terminal(lines, capsys):
     engine([0] * 2, Progress(live=True, clock=Clock(), interval=0)).train()
     assert sum("% complete" in line for line in lines()) == 2 and capsys.readouterr() == ("", "")
