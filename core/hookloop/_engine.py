@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import dataclasses
 import functools
+import inspect
 import logging
 import os
 from collections.abc import Collection, Generator, Iterable, Iterator, Mapping
@@ -16,7 +17,7 @@ import torch
 
 from ._api.checkpoints import Checkpoints
 from ._api.preflight import RecipeEdits, require_trainable, warn_of_eval_mode
-from ._api.recipe import Recipe, last_epoch
+from ._api.recipe import Recipe, bind_run, follow_accumulate, last_epoch
 from ._api.run import Event, Mode, Run
 from ._base.device import as_current, choose_device, each_as_current
 from ._base.errors import EngineError
@@ -28,7 +29,7 @@ from ._loop.epochs import Loop
 from ._loop.rng_state import RngState
 from ._loop.seams import CheckpointStore, Strategy
 from ._nonfinite.weights import WeightCheck
-from ._optim.build import build_optimizers, check_closures, initial_settings
+from ._optim.build import build_optimizers, check_closures, check_turns, initial_settings
 from ._optim.gradients import Gradients, parameters_of
 from ._optim.modes import has_modes
 from ._optim.schedule import Schedule
@@ -77,17 +78,23 @@ class Engine:
         device = choose_device(device)
         self._ranks = ranks = join_ranks(device)
         recipe.model.to(device)
+        optimizers, names = build_optimizers(recipe, device)
+        set_accumulate = follow_accumulate(recipe)
         self.run = run = Run(
             recipe=recipe,
             model=recipe.model,
-            optimizers=build_optimizers(recipe, device),
+            optimizers=optimizers,
             device=device,
             rank=ranks.rank,
             world_size=ranks.world_size,
             seed=int(seed),
             run_dir=None if run_dir is None else Path(run_dir).expanduser().absolute(),
             epochs=last_epoch(recipe),
+            _optimizer_names=names,
         )
+        if inspect.isgeneratorfunction(recipe.step) and recipe.train_data is not None:
+            check_turns(run)
+        bind_run(recipe, run)
         run._settings = functools.partial(_describe, run, self._plugins.by_name, checkpoints, settings or {})
         self._gradients = gradients = Gradients(run.model, run.optimizers)
         strategy = _strategy(run, ranks, gradients)
@@ -110,6 +117,7 @@ class Engine:
             source=self._source,
             gradients=gradients,
             schedule=self._schedule,
+            set_accumulate=set_accumulate,
             evaluate=lambda data, name: self._evaluator.evaluate(data, name),
         )
         self._settings = initial_settings(run, self._schedule.schedulers)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import enum
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Protocol
 
 import pluggy
 
@@ -15,7 +15,20 @@ if TYPE_CHECKING:
     from torch import Tensor, nn
     from torch.optim import Optimizer
 
+    from .recipe import Mean
     from .run import Event, Run, Step
+
+    Piece = tuple[list[int], dict[str, int]]
+
+    class Cutter(Protocol):
+        too_large: list[Piece]
+        """What has run out of memory on any rank since the last call."""
+
+        def on_host(self, tensor: Tensor) -> Tensor:
+            """One of the batch's tensors. It is read from the device only if a plugin has changed it."""
+
+        def evaluate(self, piece: Piece, size: int) -> dict[str, Mean | float] | None:
+            """The step's metrics on a piece of the `size` rows, in eval mode. None if memory runs out."""
 
     Transform = Callable[[Step, list[nn.Parameter]], None]
 
@@ -41,6 +54,16 @@ def setup(run: Run) -> None:
 @hookspec
 def pre_step(run: Run, step: Step) -> None:
     """Before every batch, in every mode. The batch is on the device; `step.batch` may be replaced."""
+
+
+@hookspec
+def split_batch(run: Run, step: Step, cutter: Cutter) -> list[Piece] | None:
+    """After `pre_step`, in training and evaluation: the pieces to run in the batch's place, or None.
+
+    One plugin may own this hook. A piece is the numbers of its rows, and the width to which each
+    tensor that it names is trimmed. When one runs out of memory in training, the window is undone
+    and the hook is called again, with that piece in `cutter.too_large`.
+    """
 
 
 @hookspec

@@ -25,6 +25,10 @@ class Sums(dict[str, tuple[Number, Number]]):
             known = self.get(key)
             self[key] = (total, count) if known is None else (add(known[0], total), add(known[1], count))
 
+    def of_turn(self, turn: str | None) -> Sums:
+        """Under the names by which they are reported."""
+        return self if turn is None else Sums({f"{turn}/{key}": pair for key, pair in self.items()})
+
     def fetch(self, extra: list[Any]) -> list[Any]:
         """Bring these sums to the host, and `extra` with them in the same read."""
         numbers = iter(read([*chain(*self.values()), *extra]))
@@ -47,7 +51,7 @@ class Metrics(Mapping[str, float]):
 
     def __init__(self, sums: Sums, logs: dict[str, Number], mode: str = "train") -> None:
         if not logs.keys().isdisjoint(sums):  # `lr`, say: the step function's goes by its name in the history
-            sums = Sums({f"{mode}/{k}" if k in logs and k != "loss" else k: v for k, v in sums.items()})
+            sums = Sums({f"{mode}/{k}" if k in logs and not is_loss(k) else k: v for k, v in sums.items()})
         self._sums, self._logs = sums, logs
         self._values: dict[str, float] | None = None
 
@@ -82,6 +86,11 @@ class Metrics(Mapping[str, float]):
 
     def __repr__(self) -> str:
         return repr(self.as_dict())
+
+
+def is_loss(name: str) -> bool:
+    """A plain step's, or a turn's."""
+    return name.rpartition("/")[2] == "loss"
 
 
 def interpret(result: Any, warn: Callable[[str], None], weight: float = 1) -> tuple[Number, Sums]:

@@ -2,18 +2,22 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from .._base.errors import EngineError, require_int, suggest
 
-Optimizers = Optimizer | Sequence[Optimizer]
+if TYPE_CHECKING:
+    from .run import Run
+
+Optimizers = Optimizer | Sequence[Optimizer] | Mapping[str, Optimizer]
 
 
 @dataclass(slots=True)
@@ -29,17 +33,18 @@ class Recipe:
     """A model, its data and one step. See docs/recipe.md for the fields."""
 
     model: nn.Module
-    step: Callable[[Any, Any], Any]
+    step: Callable[..., Any]
     optimizer: Optimizers | Callable[[Any], Optimizers] | None = None
     train_data: Iterable[Any] | None = None
     eval_data: Iterable[Any] | Mapping[str, Iterable[Any]] | None = None
     epochs: int | None = None
     max_updates: int | None = None
-    accumulate: int = 1
+    accumulate: int | Any = 1
+    """An int, or a function of the epoch. In `run.recipe` it is always the present epoch's int."""
     eval_every: int | None = None
     schedule: Callable[..., float] | None = None
     lr_scheduler: Callable[[Optimizer], Any] | None = None
-    forward: Callable[[Any, Any], Any] | None = None
+    forward: Callable[..., Any] | None = None
     plugins: Sequence[Any] = ()
     on_nonfinite: Literal["skip", "stop", "ignore"] = "skip"
     score: Callable[[list[dict[str, Any]]], Mapping[str, Any]] | None = None
@@ -55,14 +60,21 @@ class Recipe:
             value = getattr(self, name)
             if not callable(value) and (value is not None or name == "step"):
                 raise EngineError(f"{name} must be a function, not {type(value).__name__}")
-        require_arguments("step", self.step, "model", "batch")
-        require_arguments("forward", self.forward, "model", "batch")
+        for name in "step", "forward":
+            function = getattr(self, name)
+            asks = _asks_for_run(function)
+            require_arguments(
+                name, functools.partial(function, run=None) if asks else function, "model", "batch"
+            )
+        require_arguments("accumulate", self.accumulate, "epoch")
         require_arguments("score", self.score, "rows")
         require_arguments("export", self.export, "model", "path")
         require_arguments("optimizer", self.optimizer, "model")
         require_arguments("lr_scheduler", self.lr_scheduler, "optimizer")
-        for name in ("epochs", "max_updates", "eval_every", "accumulate"):
-            require_int(name, getattr(self, name), 1, optional=name != "accumulate")
+        for name in ("epochs", "max_updates", "eval_every"):
+            require_int(name, getattr(self, name), 1, optional=True)
+        if not callable(self.accumulate):
+            require_int("accumulate", self.accumulate, 1)
         if self.on_nonfinite not in (policies := ("skip", "stop", "ignore")):
             raise EngineError(
                 f"unknown on_nonfinite {self.on_nonfinite!r}{suggest(str(self.on_nonfinite), policies)}"
@@ -94,6 +106,38 @@ def require_arguments(name: str, function: Any, *arguments: str) -> None:
         signature.bind(*arguments)
     except TypeError as error:
         raise EngineError(f"{name} will be called as {name}({', '.join(arguments)}): {error}") from None
+
+
+def _asks_for_run(function: Any) -> bool:
+    """A decorator's `*args` tell nothing, so then the function inside decides."""
+    for follow_wrapped in False, True:
+        try:
+            parameters = list(inspect.signature(function, follow_wrapped=follow_wrapped).parameters.values())
+        except (TypeError, ValueError):
+            return False
+        if not any(each.kind is each.VAR_POSITIONAL for each in parameters):
+            break
+    return any(each.name == "run" and each.default is each.empty for each in parameters[2:3])
+
+
+def bind_run(recipe: Recipe, run: Run) -> None:
+    """Give the run to the functions that ask for it. Plugins that wrap them see only `(model, batch)`."""
+    for name in "step", "forward":
+        if _asks_for_run(function := getattr(recipe, name)):
+            setattr(recipe, name, functools.partial(function, run=run))
+
+
+def follow_accumulate(recipe: Recipe) -> Callable[[int], None]:
+    """Makes `recipe.accumulate` the first epoch's int. Returns a function that makes it another epoch's."""
+    function = recipe.accumulate if callable(recipe.accumulate) else None
+
+    def set_epoch(epoch: int) -> None:
+        if function:
+            recipe.accumulate = function(epoch)
+            require_int(f"accumulate({epoch})", recipe.accumulate, 1)
+
+    set_epoch(1)
+    return set_epoch
 
 
 def last_epoch(recipe: Recipe) -> int | None:

@@ -47,6 +47,8 @@ class Run:
     skipped: int = 0
     epoch_continuous: float | None = None
     """Epochs done, with a fraction. A plugin that provides it sets it to 0.0 in `setup`."""
+    _optimizer_names: list[str] = field(default_factory=list)
+    _turns_taken: int = 0
     _stopping: bool = False
     _declined: list[object] = field(default_factory=list)
     _warnings: set[str] = field(default_factory=set)
@@ -73,8 +75,9 @@ class Run:
         self._declined.append(method)
 
     def generator(self, name: str) -> torch.Generator:
-        """A private random stream on the device: the same on all ranks, and fresh for each update."""
-        return torch.Generator(self.device).manual_seed(derive_seed(self.seed, name, self.updates))
+        """A private random stream on the device: the same on all ranks, fresh for each update and turn."""
+        turn = [self._turns_taken] if self._turns_taken else []
+        return torch.Generator(self.device).manual_seed(derive_seed(self.seed, name, self.updates, *turn))
 
     def _warn_once(self, message: str) -> None:
         if message not in self._warnings:
@@ -93,6 +96,11 @@ class Step:
     """None only for a rank that has run out of data and still takes part in the update."""
     _log: StepLog
 
+    @property
+    def turn(self) -> str | None:
+        """From `backward` on, the name that the step function has yielded. None in a plain step."""
+        return self._log.turn
+
     def log(self, key: str, value: Number, *, combine: Callable[[list[float]], float] | None = None) -> None:
         """Add a number or a scalar tensor to this window's event. The last value wins.
 
@@ -102,7 +110,7 @@ class Step:
         self._log.log(key, value, combine)
 
     def skip(self, reason: str, *, when: bool | torch.Tensor = True) -> None:
-        """Veto this window's update. A tensor `when` costs no extra read from the device."""
+        """Veto this window's update, or its turn's. A tensor `when` costs no extra read from the device."""
         self._log.veto(reason, when)
 
     def grad_norm(self) -> Number:

@@ -15,17 +15,21 @@ Combine = Callable[[list[float]], float]
 class StepLog:
     """Shared by the steps of a window. Outside training, each batch has its own."""
 
-    __slots__ = ("_combiners", "_measure_norm", "_vetoes", "norm", "values")
+    __slots__ = ("_combiners", "_measure_norm", "_standing", "_vetoes", "norm", "turn", "values")
 
     def __init__(self, measure_norm: Callable[[], Number]) -> None:
         self._measure_norm = measure_norm
         self._combiners: dict[str, Combine] = {}
         self._vetoes: list[tuple[str, Any]] = []
+        self._standing: list[tuple[str, Any]] = []
+        self.turn: str | None = None
         self.values: dict[str, Number] = {}
         self.norm: Number | None = None
         """The gradients' norm, from when it is measured until they change."""
 
     def log(self, key: str, value: Number, combine: Combine | None = None) -> None:
+        if self.turn is not None:
+            key = f"{self.turn}/{key}"
         if type(value) is not float:
             value = scalar(value, f"the logged {key!r}")
             if isinstance(value, Tensor):  # it is read later, and may be changed in place before then
@@ -36,6 +40,12 @@ class StepLog:
 
     def veto(self, reason: str, when: bool | Tensor) -> None:
         self._vetoes.append((reason or "skipped", when))
+        if self.turn is None:
+            self._standing.append(self._vetoes[-1])
+
+    def next_turn(self) -> None:
+        """A veto holds for its turn, and one from outside any turn for all that follow."""
+        self._vetoes, self.norm, self.turn = self._standing.copy(), None, None
 
     def first_veto(self) -> str | None:
         if not self._vetoes:

@@ -37,7 +37,7 @@ class AllReduce:
         self._used: set[int] = set()
         self._nodes = [torch.autograd.graph.get_gradient_edge(parameter).node for parameter in parameters]
         self._handles = [
-            node.register_prehook(partial(_visit, self._reached, self._used, number))
+            node.register_hook(partial(_visit, self._reached, self._used, number))
             for number, node in enumerate(self._nodes)
         ]
         self._settle_buckets()
@@ -120,7 +120,8 @@ class _Touch(torch.autograd.Function):
         return (None,) * int(ctx.count)
 
 
-def _visit(reached: set[int], used: set[int], number: int, grads: tuple[Tensor | None]) -> None:
+def _visit(reached: set[int], used: set[int], number: int, _: object, grads: tuple[Tensor | None]) -> None:
+    """After DDP's own hook, so that a backward which fails before that leaves the parameter waiting."""
     reached.add(number)
     if grads[0] is not None:
         used.add(number)

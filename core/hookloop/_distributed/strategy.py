@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import itertools
 import math
+from typing import TYPE_CHECKING
 
 import torch
 import torch.distributed as dist
@@ -23,24 +24,31 @@ from .._base.torch_private import persistent_buffers
 from .._loop.seams import Strategy
 from .._loop.window import Window
 from .._optim.gradients import Gradients, parameters_of
+from .._plugins.step_function import END
 from .ddp import AllReduce
 from .process_group import collective_errors
+
+if TYPE_CHECKING:
+    from .._api.hooks import Piece
 
 
 class DataParallel(Strategy):
     def __init__(self, run: Run, ranks: Ranks, gradients: Gradients) -> None:
         self._run, self._ranks, self._gradients = run, ranks, gradients
-        self._all_reduce: AllReduce | None = None
+        self._all_reduces: dict[str | None, AllReduce] = {}
+        """By turn."""
+        self._armed: AllReduce | None = None
+        self._exchanged = False
         self._buffers: list[Slot] = []
         self._shared: list[Tensor] = []
         self._count = 0.0
-        self._batches = 0
         self._unused: list[int] = []
         self._leader = 0
         _broadcast_model(run.model, parameters_of(run.optimizers), ranks)
 
     def start(self) -> None:
         self._gradients.clear()
+        self._exchanged = False
         modules = self._run.model.modules()
         self._buffers = [(module, name) for module in modules for name in persistent_buffers(module)]
 
@@ -48,35 +56,62 @@ class DataParallel(Strategy):
         if window.is_full:  # the last backward carries the all-reduce
             self._exchange_counts(window)
 
-    def _exchange_counts(self, window: Window) -> None:
+    def _exchange_counts(self, window: Window, gave_up: bool = False) -> None:
         (count,) = read([window.count])
-        trained = [parameter for parameter in self._gradients.trained if parameter.requires_grad]
-        frozen = hash(tuple([parameter.requires_grad for parameter in self._gradients.trained]))
-        sizes, counts, marks = zip(*self._ranks.gather((window.size, count, frozen)), strict=True)
-        if len(set(marks)) > 1:
+        mine = (window.size, count, window.turn, gave_up)
+        sizes, counts, turns, failures, marks = zip(*self._ranks.gather((*mine, self._marks())), strict=True)
+        self._exchanged, self._armed, window.size_on_all_ranks = True, None, sum(sizes)
+        if any(failures):
+            return
+        for turn in itertools.compress(turns, sizes):
+            window.name_turn(turn)
+        if window.turn == END:
+            return
+        number = None if window.turn is None else self._run._optimizer_names.index(window.turn)
+        if len({each if number is None else each[number] for each in marks}) > 1:
             raise EngineError(
                 "the ranks train different parameters. Freeze, unfreeze and add groups in `report`, "
                 "which also runs on a rank that has run out of data"
             )
-        self._count, self._batches = sum(counts), sum(sizes)
+        self._count = sum(counts)
         self._leader = next((rank for rank, each in enumerate(counts if any(counts) else sizes) if each), 0)
         if 0 < self._count < math.inf:
-            if self._all_reduce is None or not self._all_reduce.covers(trained):
-                if self._all_reduce:
-                    self._all_reduce.close()
-                self._all_reduce = AllReduce(self._run.model, trained)
+            trained = [parameter for parameter in self._gradients.trained if parameter.requires_grad]
+            if window.turn in self._all_reduces and not self._all_reduces[window.turn].covers(trained):
+                self._all_reduces.pop(window.turn).close()
+            if window.turn not in self._all_reduces:
+                self._all_reduces[window.turn] = AllReduce(self._run.model, trained)
             window.use_common_divisor(self._count)
-            self._all_reduce.arm()
+            self._armed = self._all_reduces[window.turn]
+            self._armed.arm()
 
-    def reduce(self, window: Window) -> int:
+    def _marks(self) -> tuple[int, ...]:
+        """Which of each optimizer's parameters are trained."""
+        flags = ([p.requires_grad for p in parameters_of([optimizer])] for optimizer in self._run.optimizers)
+        return tuple(hash(tuple(each)) for each in flags)
+
+    def reduce(self, window: Window) -> None:
         if not window.size:
             self._exchange_counts(window)
-        self._unused = []
-        if 0 < self._count < math.inf and self._all_reduce:
+        self._unused, self._exchanged = [], False
+        if self._armed:
             with collective_errors():
-                self._unused = self._all_reduce.complete()
+                self._unused = self._armed.complete()
             window.normalize(self._count)
-        return self._batches
+
+    def out_of_memory(self, window: Window, piece: Piece | None) -> list[Piece]:
+        if piece:  # the others are waiting for this rank's count, or for the rest of its buckets
+            if not self._exchanged:
+                self._exchange_counts(window, gave_up=True)
+            elif self._armed:
+                with collective_errors():
+                    self._armed.complete()
+            self._exchanged = False
+        if (pieces := [each for each in self._ranks.gather(piece) if each]) and self._armed:
+            self._all_reduces.pop(
+                window.turn
+            ).close()  # DDP may not have finished with the backward that failed
+        return pieces
 
     def agree(self, window: Window) -> None:
         buffers = self._present_buffers()
@@ -88,8 +123,8 @@ class DataParallel(Strategy):
             buffers = list(itertools.compress(buffers, same))
         self._shared = [buffer for buffer in buffers if buffer is not None]
         window.merge(list(summaries))
-        if self._all_reduce:  # a zero in place of no gradient would still decay the weight
-            self._all_reduce.discard(set.intersection(*map(set, unused)))
+        if self._armed:  # a zero in place of no gradient would still decay the weight
+            self._armed.discard(set.intersection(*map(set, unused)))
 
     def sync_buffers(self) -> None:
         """Running statistics are those of the first rank that had a loss, or else a batch."""
@@ -100,7 +135,7 @@ class DataParallel(Strategy):
 
     def end_window(self, stop: bool, save: bool) -> tuple[bool, bool]:
         run = self._run
-        mine = (stop, save, run.epoch_continuous, run.updates)
+        mine = (stop, save, run.epoch_continuous, (run.updates, run.skipped))
         stops, saves, progress, updates = zip(*self._ranks.gather(mine), strict=True)
         if len(set(updates)) > 1:
             raise EngineError(

@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import logging
 import math
+import traceback
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -14,19 +15,19 @@ from weakref import WeakSet
 import torch
 from torch.utils.data import DistributedSampler
 
-from .._api.metrics import Metrics, Sums, interpret
+from .._api.metrics import Metrics, Sums, interpret, is_loss
 from .._api.run import Event, Mode, Run, Step
 from .._api.step_log import StepLog
 from .._base import rng
-from .._base.containers import describe, map_leaves, mover
+from .._base.containers import describe, mover
 from .._base.errors import EngineError
 from .._base.loaders import length, one_pass, set_epoch
 from .._base.modes import restoring_modes
 from .._base.ranks import Ranks
 from .._optim.gradients import Gradients
 from .._plugins.manager import Plugins
-from .._plugins.step_function import call_in_context, is_out_of_memory, note_batch, place
-from .rows import halves, rows
+from .._plugins.step_function import StepCall, call_in_context, is_out_of_memory, note_batch, place
+from .rows import rows
 from .score import Rows, score
 from .scored_weights import ScoredWeights
 
@@ -118,8 +119,11 @@ class Evaluator:
         for part in parts:
             whole.include(part)
         means = whole.means()
-        if not math.isfinite(means.get("loss", math.nan)):
-            log.warning("%s has no finite loss: it is %s", label, means.get("loss", "a mean over nothing"))
+        losses = [means["loss"]] if "loss" in means else [means[key] for key in means if is_loss(key)]
+        if not losses or not math.isfinite(sum(losses)):
+            log.warning(
+                "%s has no finite loss: it is %s", label, sum(losses) if losses else "a mean over nothing"
+            )
         return means
 
     def forward(self, data: Iterable[Any], function: Callable[[Any, Any], Any]) -> Iterator[dict[str, Any]]:
@@ -161,13 +165,9 @@ class Evaluator:
         run, plugins = self._run, self._plugins
         step = Step(mode, index, batch, notes := StepLog(self._gradients.norm))
         try:
-            step.batch = self._move(batch)
-            if plugins.pre_step:
-                plugins.pre_step(run=run, step=step)
-            if found is not None:  # either function may pop from its batch
-                twin = replace(step, mode="forward", batch=map_leaves(lambda leaf: leaf, step.batch))
-                self._call_or_split(run.recipe.forward, twin, _collector(found), 1)
-            sums = self._call_or_split(function, step, take, 1)
+            sums = Sums()
+            for piece, weight in self._pieces(step):
+                sums.include(self._call_or_split(function, piece, take, weight))
         except Exception as error:
             note_batch(error, run, step)
             raise
@@ -175,22 +175,38 @@ class Evaluator:
             plugins.report(run=run, event=Event("step", mode, Metrics(sums, notes.values, mode)))
         return sums
 
+    def _pieces(self, step: Step) -> Iterator[tuple[Step, float]]:
+        """The batch after `pre_step`, or what a plugin cuts it into, each with its share of the sequences."""
+        run, plugins = self._run, self._plugins
+        if step.mode == "eval" and plugins.split_batch:
+            from .._plugins.pieces import Cutter
+
+            cutter = Cutter.after_pre_step(run, plugins, step)
+            if plan := cutter.plan([]):
+                return ((replace(step, batch=batch), weight) for batch, weight in map(cutter.cut, plan))
+        else:
+            step.batch = self._move(step.batch)
+            if plugins.pre_step:
+                plugins.pre_step(run=run, step=step)
+        return iter([(step, 1)])
+
     def _call_or_split(self, function: Any, step: Step, take: Take, weight: float) -> Sums:
+        run, plugins, sums = self._run, self._plugins, Sums()
         try:
-            result = call_in_context(function, self._run, self._plugins, step)
+            if step.mode == "eval" and function is run.recipe.step:
+                for turn, result in StepCall(run, plugins, step).all_turns():
+                    sums.include(take(step, result, weight).of_turn(turn))
+                return sums
+            return take(step, call_in_context(function, run, plugins, step), weight)
         except Exception as error:
             if not is_out_of_memory(error):
                 raise
-            if not (parts := halves(step.batch)):
-                error.add_note(
-                    "Out of memory, and the batch is one sequence or its tensors are not batch-first."
-                )
-                raise
-        else:
-            return take(step, result, weight)
-        # Only now, with the exception gone, is the memory of the failed attempt free.
-        log.warning("out of memory in %s: splitting %s", place(self._run, step), describe(step.batch))
-        sums = Sums()
-        for part, share in parts:
-            sums.include(self._call_or_split(function, replace(step, batch=part), take, weight * share))
+            traceback.clear_frames(error.__traceback__)  # which frees the memory of the attempt
+            failure = error
+        from .._plugins.pieces import Cutter
+
+        halves, sums = Cutter(run, plugins, step).halves(failure), Sums()
+        log.warning("out of memory in %s: splitting %s", place(run, step), describe(step.batch))
+        for half, share in halves:
+            sums.include(self._call_or_split(function, half, take, weight * share))
         return sums

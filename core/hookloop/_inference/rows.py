@@ -1,4 +1,4 @@
-"""Cutting batch-first things along their first axis: into halves, or into sequences."""
+"""A forward function's result, sequence by sequence."""
 
 from __future__ import annotations
 
@@ -9,32 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._base.containers import describe, leaves, named_parts, rebuild
+from .._base.containers import describe, named_parts
 from .._base.errors import EngineError
-
-
-def halves(batch: Any) -> list[tuple[Any, float]]:
-    """Two batches, each with its share of the sequences; none when a cut could change the result."""
-    sizes = {len(leaf) for leaf in leaves(batch) if isinstance(leaf, Tensor | np.ndarray) and leaf.ndim}
-    if len(sizes) != 1 or (size := sizes.pop()) < 2:
-        return []
-    middle = size // 2
-    return [
-        (_cut(batch, size, slice(middle), top=True), middle / size),
-        (_cut(batch, size, slice(middle, None), top=True), (size - middle) / size),
-    ]
-
-
-def _cut(node: Any, size: int, part: slice, top: bool = False) -> Any:
-    if isinstance(node, Tensor | np.ndarray):
-        return node[part] if node.ndim else node
-    if (parts := named_parts(node)) is not None:
-        return rebuild(node, {key: _cut(value, size, part) for key, value in parts.items()})
-    if not isinstance(node, list | tuple):
-        return node
-    if len(node) == size and not top and not any(isinstance(leaf, Tensor) for leaf in leaves(node)):
-        return type(node)(node[part])  # one tag or text for each sequence
-    return type(node)(_cut(item, size, part) for item in node)
 
 
 def rows(result: Any, batch: Any) -> list[dict[str, Any]]:

@@ -7,7 +7,7 @@ import math
 from collections.abc import Callable
 from typing import Any, Literal
 
-from .._api.metrics import Sums
+from .._api.metrics import Sums, is_loss
 from .._api.recipe import eval_sets, last_epoch
 from .._api.run import Event, Run
 from .._base.errors import EngineError
@@ -37,13 +37,14 @@ class Loop:
         source: BatchSource,
         gradients: Gradients,
         schedule: Schedule,
+        set_accumulate: Callable[[int], None],
         evaluate: Callable[[Any, str], dict[str, float] | None],
     ) -> None:
         self._run, self._plugins, self._ranks, self._evaluate_set = run, plugins, ranks, evaluate
         self._strategy, self._store, self._source, self._schedule = strategy, store, source, schedule
         self._nonfinite = NonfiniteCheck(run, plugins, ranks, gradients)
         self._update = Update(run, plugins, strategy, gradients, self._nonfinite, schedule)
-        self._position = Position()
+        self._position, self._set_accumulate = Position(), set_accumulate
         self._unseen_monitor = run.recipe.monitor
         self._limits = run.recipe.epochs, run.recipe.max_updates
 
@@ -83,6 +84,7 @@ class Loop:
         run, position = self._run, self._position
         if not self._source.prepare(run.epoch + (position.epoch == "done")):
             return False
+        self._set_accumulate(run.epoch + (position.epoch == "done"))
         if position.epoch in ("open", "cut"):
             if not self._source.resume():
                 return False
@@ -119,7 +121,7 @@ class Loop:
         if position.evaluated_at < position.windows and not self._evaluate(snapshot):
             return False
         means = position.sums.means("train/")
-        if "train/loss" not in means and not self._nonfinite.skips_in_a_row:
+        if not any(map(is_loss, means)) and not self._nonfinite.skips_in_a_row:
             problem = f"epoch {run.epoch} had nothing to learn from: each step gave None or a count of 0"
             if run.epochs is None:
                 raise EngineError(f"{problem}, so max_updates would never be reached")

@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 from .window import Window
+
+if TYPE_CHECKING:
+    from .._api.hooks import Piece
 
 Snapshot = Callable[[], dict[str, Any]]
 
@@ -17,18 +20,21 @@ class Strategy:
         """Training is about to begin or go on."""
 
     def before_backward(self, window: Window) -> None:
-        """A batch's result has joined the window, whether or not it has a loss."""
+        """A batch's or a piece's result has joined the window, whether or not it has a loss."""
 
-    def reduce(self, window: Window) -> int:
-        """Leave the gradients of the window's mean. Returns the number of batches on all ranks."""
+    def reduce(self, window: Window) -> None:
+        """Leave the gradients of the turn's mean, and tell the window its turn and its size on all ranks."""
         window.normalize(window.count)
-        return window.size
+
+    def out_of_memory(self, window: Window, piece: Piece | None) -> list[Piece]:
+        """The pieces that did not fit, on any rank. One that has such a piece has not called `reduce`."""
+        return [piece] if piece else []
 
     def agree(self, window: Window) -> None:
         """Make the window's sums, norm and vetoes those of all ranks."""
 
     def sync_buffers(self) -> None:
-        """The update has been applied or skipped."""
+        """The window's turns have been applied or skipped."""
 
     def end_window(self, stop: bool, save: bool) -> tuple[bool, bool]:
         """Whether all ranks stop, and whether they save, given what this one would do."""

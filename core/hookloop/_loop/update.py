@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 
 import torch
-from torch import Tensor
 
 from .._api.hooks import Stage
 from .._api.run import Event, Run, Step
@@ -14,7 +13,7 @@ from .._nonfinite.check import NonfiniteCheck, Skip
 from .._optim.gradients import Gradients
 from .._optim.schedule import Schedule
 from .._plugins.manager import Plugins, Transform, requires_closure
-from .._plugins.step_function import call_in_context, note_batch
+from .._plugins.step_function import END, StepCall, note_batch
 from .batch_source import BatchSource
 from .position import Position
 from .seams import Strategy
@@ -36,121 +35,152 @@ class Update:
         self._to_device = mover(run.device)
         self._before_check = [each for each in plugins.transforms if each.stage <= Stage.INSPECT]
         self._after_check = [each for each in plugins.transforms if each.stage > Stage.INSPECT]
+        self._micro_batches = None
+        if plugins.split_batch:
+            from .micro_batches import MicroBatches
+
+            self._micro_batches = MicroBatches(run, plugins, strategy, nonfinite.undo)
 
     def __call__(self, source: BatchSource, position: Position) -> bool:
         """Learn from the next window. False when no rank had a batch, which ends the epoch."""
-        run, plugins, strategy, nonfinite = self._run, self._plugins, self._strategy, self._nonfinite
+        run, nonfinite = self._run, self._nonfinite
         batches = source.take(run.recipe.accumulate)
-        window, first_step = (
-            Window(run, self._gradients, len(batches), nonfinite.reads_counts),
-            run.global_train_step,
-        )
-        self._gradients.clear()
+        window = Window(run, self._gradients, batches, source.index, nonfinite.reads_counts)
         nonfinite.before_window()
         try:
-            for index, batch in enumerate(batches, source.index):
-                self._accumulate(window, window.new_step(index, batch))
-                run.global_train_step += 1
-            if not (on_all_ranks := strategy.reduce(window)):
+            while self._take_turn(window):  # a plain step has one
+                run._turns_taken += 1
+            if not window.size_on_all_ranks:
                 return False
-            run.global_train_step = first_step + on_all_ranks
-            # A rank that has run out of data still takes part in the update.
-            skip = self._apply(window, window.steps[-1] if batches else window.new_step(source.index, None))
-            strategy.sync_buffers()
+            self._strategy.sync_buffers()
         except BaseException:
             if window.stepped:
-                self._count(window, None, source, position)
+                window.end_turn(None)
+            if window.learnt:  # the weights have changed, so it must not be run again
+                self._count(window, source, position)
             else:
-                run.global_train_step = first_step  # the window will be run again
+                run.global_train_step = window.first_step
             raise
-        self._count(window, skip, source, position)
-        if plugins.report:
-            plugins.report(run=run, event=Event("step", "train", window.metrics(), skip and skip.reason))
-        if not window.is_empty:
-            nonfinite.after_window(skip, window.steps[: window.size], window.unread_counts)
+        finally:
+            run._turns_taken = 0
+        self._count(window, source, position)
+        if self._plugins.report:
+            self._plugins.report(run=run, event=Event("step", "train", *window.event()))
+        if window.skips:
+            nonfinite.after_skips(window.skips, window.steps, window.unread_counts)
         return True
 
-    def _count(self, window: Window, skip: Skip | None, source: BatchSource, position: Position) -> None:
-        if skip:
-            self._run.skipped += 1
-        elif not window.is_empty:
-            self._run.updates += 1
-            position.sums.include(window.sums)
-        source.advance(window.size)
-        position.windows += 1
-
-    def _accumulate(self, window: Window, step: Step) -> None:
-        """Add one batch's gradients to the window's."""
-        run, plugins = self._run, self._plugins
-        try:
-            step.batch = self._to_device(step.batch)
-            if plugins.pre_step:
-                plugins.pre_step(run=run, step=step)
-            total = window.add(call_in_context(run.recipe.step, run, plugins, step))
-            if window.is_full:
-                self._gradients.refresh()
-            self._strategy.before_backward(window)
-            if total is not None:
-                self._backward(step, window.share(total))
-        except Exception as error:
-            note_batch(error, run, step)
-            raise
-
-    def _backward(self, step: Step, loss: Tensor) -> None:
-        if self._plugins.backward:
-            self._plugins.backward(run=self._run, step=step, loss=loss)
+    def _take_turn(self, window: Window) -> bool:
+        """Returns whether another may follow."""
+        self._nonfinite.before_turn()
+        if self._micro_batches:
+            self._micro_batches.until_it_fits(self._accumulate, window)
         else:
-            loss.backward()
+            self._accumulate(window)
+        if window.turn == END:
+            return False
+        skip = self._apply(window)
+        window.end_turn(skip := skip and skip._replace(turn=window.turn))
+        may_go_on = window.is_empty or self._nonfinite.count(window.turn, skip)
+        return may_go_on and window.turn is not None
 
-    def _apply(self, window: Window, step: Step) -> Skip | None:
-        """Check the gradients, transform them and step the optimizers. Returns the reason for a skip."""
+    def _accumulate(self, window: Window) -> None:
+        """Leave the gradients of the turn's mean loss, over all batches and ranks."""
+        run = self._run
+        self._gradients.clear()
+        window.begin_turn()
+        for number, step in enumerate(window.steps):
+            run.global_train_step = window.first_step + number
+            try:
+                calls = window.calls.get(step) or window.calls.setdefault(step, self._begin(step))
+                for call in calls:
+                    window.running = call
+                    self._forward_and_backward(window, call, step is window.last_step and call is calls[-1])
+                window.running = None
+            except Exception as error:
+                note_batch(error, run, step)
+                raise
+        self._strategy.reduce(window)
+        run.global_train_step = window.first_step + window.size_on_all_ranks
+
+    def _begin(self, step: Step) -> list[StepCall]:
+        if self._micro_batches:
+            return self._micro_batches.begin(step)
+        step.batch = self._to_device(step.batch)
+        if self._plugins.pre_step:
+            self._plugins.pre_step(run=self._run, step=step)
+        return [StepCall(self._run, self._plugins, step)]
+
+    def _forward_and_backward(self, window: Window, call: StepCall, last: bool) -> None:
+        turn, result = call.next_turn()
+        window.name_turn(turn)
+        total = window.add(result, call.weight, last)
+        del result  # its logits would lie in memory through backward
+        if last:
+            self._gradients.refresh()
+        self._strategy.before_backward(window)
+        if total is not None:
+            loss = window.share(total, call.weight)
+            if self._plugins.backward:
+                self._plugins.backward(run=self._run, step=call.step, loss=loss)
+            else:
+                loss.backward()
+
+    def _apply(self, window: Window) -> Skip | None:
+        """Check the gradients, transform them and step the turn's optimizers. Or say why not."""
+        if window.turn is not None:
+            self._gradients.drop_unselected()
         if window.has_gradients:
-            self._transform(self._before_check, window, step)  # UNSCALE, INSPECT
+            self._transform(self._before_check, window)  # UNSCALE, INSPECT
         if self._nonfinite.enabled:
             window.log.grad_norm()
             window.read()
         self._strategy.agree(window)
-        self._schedule.before_update(step)
+        self._schedule.before_update(window.last_step, window.optimizers[0])
         if window.is_empty:
             return None
         if skip := self._nonfinite.reason_to_skip(window.sums, window.log):
             return skip
-        self._transform(self._after_check, window, step)  # NOISE, CLIP_VALUE, CLIP_NORM
-        if not window.log.first_veto() and not self._step_optimizers(window, step):
+        self._transform(self._after_check, window)  # NOISE, CLIP_VALUE, CLIP_NORM
+        if not window.log.first_veto() and not self._step_optimizers(window):
             return Skip("non-finite value in the optimizer's search", nonfinite=True)
-        return Skip(veto) if (veto := window.log.first_veto()) else None
+        if veto := window.log.first_veto():
+            return Skip(veto)
+        if window.turn is not None:
+            self._schedule.after_turn(window.optimizers[0])
+            torch.clear_autocast_cache()  # an autocast around the whole of training has the old weights
+        return None
 
-    def _transform(self, transforms: list[Transform], window: Window, step: Step) -> None:
+    def _transform(self, transforms: list[Transform], window: Window) -> None:
         parameters = self._gradients.present() if transforms else []
         for transform in transforms:
-            transform.function(step, parameters)
+            transform.function(window.last_step, parameters)
             window.log.norm = None
 
-    def _step_optimizers(self, window: Window, step: Step) -> bool:
+    def _step_optimizers(self, window: Window) -> bool:
         """False if a closure's search had to be undone."""
-        run, plugins = self._run, self._plugins
-        if plugins.optimizer_step or any(map(requires_closure, run.optimizers)):
+        optimizers = window.optimizers
+        if self._plugins.optimizer_step or any(map(requires_closure, optimizers)):
             from .._optim.closure import Closure
 
-            closure = Closure(run, plugins, self._gradients, window, lambda: self._again(window))
-            return closure.step_all(run.optimizers, step)
-        for optimizer in run.optimizers:
+            closure = Closure(self._run, self._plugins, self._gradients, window, lambda: self._again(window))
+            return closure.step_all(optimizers, window.last_step)
+        for optimizer in optimizers:
             with window.stepping():
                 optimizer.step()
         return True
 
     def _again(self, window: Window) -> float:
         """For a closure: the window's loss and gradients at the present weights."""
-        run, again = self._run, Window(self._run, self._gradients, window.size, reads_counts=True)
-        self._gradients.clear()
         with torch.enable_grad():
-            for step in window.steps:
-                try:
-                    total = again.add(call_in_context(run.recipe.step, run, self._plugins, step))
-                    if total is not None:
-                        self._backward(step, again.share(total))
-                except Exception as error:
-                    note_batch(error, run, step)
-                    raise
-        again.normalize(again.count)
+            self._accumulate(again := window.copy())
         return again.sums.means().get("loss", math.nan)
+
+    def _count(self, window: Window, source: BatchSource, position: Position) -> None:
+        run = self._run
+        run.global_train_step = window.first_step + window.size_on_all_ranks
+        run.updates += bool(window.learnt)
+        run.skipped += len(window.skips)
+        position.sums.include(window.learnt)
+        position.windows += 1
+        source.advance(window.size)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -16,33 +17,64 @@ from .._api.run import Run, Step
 from .._api.step_log import StepLog
 from .._base.errors import EngineError
 from .._base.numbers import Number
+from .._nonfinite.check import Skip
 from .._optim.gradients import Gradients
+from .._plugins.step_function import END, StepCall
 
 
 class Window:
-    """`Update` makes one for each update, and calls its methods in the order in which they stand here."""
+    """`Update` makes one for each update. In each turn it calls these methods, in this order."""
 
-    def __init__(self, run: Run, gradients: Gradients, size: int, reads_counts: bool) -> None:
+    def __init__(
+        self, run: Run, gradients: Gradients, batches: list[Any], index: int, reads_counts: bool
+    ) -> None:
         self._run, self._gradients, self._reads_counts = run, gradients, reads_counts
-        self._divisor: Number | None = None
-        self._exact = size == 1  # whether the divisor is the count itself
-        self.size = size
-        """This rank's number of batches."""
-        self.steps: list[Step] = []
-        self.sums = Sums()
-        self.log = StepLog(gradients.norm)
+        self.log = log = StepLog(gradients.norm)
+        self.steps = [Step("train", number, batch, log) for number, batch in enumerate(batches, index)]
+        # A rank that has run out of data still takes part in the update.
+        self.last_step = self.steps[-1] if batches else Step("train", index, None, log)
+        self.size = self.size_on_all_ranks = len(batches)
+        self.first_step = run.global_train_step
+        self.calls: dict[Step, list[StepCall]] = {}
+        """For each batch that has begun: one call, or one for each of its pieces."""
+        self.running: StepCall | None = None
         self.unread_counts: list[Tensor] = []
-        self.has_gradients = False
+        self.reported, self.learnt = Sums(), Sums()
+        """Of the turns that have ended, and of those among them that were applied."""
+        self.skips: list[Skip] = []
         self.stepped = False
-        """Whether an optimizer may have changed the weights, so that the window must not be run again."""
+        """Whether an optimizer may have changed the weights in this turn."""
+
+    def begin_turn(self) -> None:
+        self.turn: str | None = END
+        self.sums = Sums()
+        self.is_full = self.has_gradients = self._named = False
+        self._divisor: Number | None = None
+        self._exact = self.size == 1  # whether the divisor is the count itself
+        self.log.next_turn()
+
+    def name_turn(self, turn: str | None) -> None:
+        """By a batch of this rank, or of another."""
+        if self._named and turn != self.turn:
+            raise EngineError(
+                f"one batch of a window yields {self.turn!r} where another yields {turn!r}; all of them, on "
+                "all ranks, must yield the same names in the same order. A loss of None sits a turn out"
+            )
+        self.turn, self._named = turn, True
+        if turn is not None and turn != END:
+            self.log.turn = turn
+            self._gradients.select(self._run._optimizer_names.index(turn))
+
+    @property
+    def optimizers(self) -> list[torch.optim.Optimizer]:
+        run = self._run
+        return (
+            run.optimizers if self.turn is None else [run.optimizers[run._optimizer_names.index(self.turn)]]
+        )
 
     @property
     def count(self) -> Number:
         return self.sums["loss"][1] if "loss" in self.sums else 0
-
-    @property
-    def is_full(self) -> bool:
-        return len(self.steps) == self.size
 
     @property
     def is_empty(self) -> bool:
@@ -50,22 +82,19 @@ class Window:
         count = self.count
         return not isinstance(count, Tensor) and not count
 
-    def new_step(self, index: int, batch: Any) -> Step:
-        self.steps.append(step := Step("train", index, batch, self.log))
-        return step
-
-    def add(self, result: Any) -> Tensor | None:
-        """Take in a step function's result. Returns the total to backpropagate, if there is one."""
+    def add(self, result: Any, weight: float, last: bool) -> Tensor | None:
+        """Take in the result of a batch or a piece. Returns the total to backpropagate, if there is one."""
+        self.is_full, self._exact = last, self._exact and weight == 1
         if result is None:
             return None
-        if type(result) is Tensor and not result.ndim and result.requires_grad:  # the commonest, in short
-            self.sums.include({"loss": (result.detach(), 1)})
+        if type(result) is Tensor and not result.ndim and result.requires_grad and weight == 1:
+            self.sums.include({"loss": (result.detach(), 1)})  # the commonest, in short
             return result
-        total, sums = interpret(result, self._run._warn_once)
+        total, sums = interpret(result, self._run._warn_once, weight)
         count = sums["loss"][1]
         self.sums.include(sums)
         if isinstance(total, Tensor) and total.requires_grad:
-            return None if self._is_zero(count) else total
+            return None if self._adds_nothing(total, count) else total
         if count:
             raise EngineError(
                 "the step function's loss does not depend on a trainable parameter: look for item(), "
@@ -73,16 +102,14 @@ class Window:
             )
         return None
 
-    def _is_zero(self, count: Number) -> bool:
+    def _adds_nothing(self, total: Tensor, count: Number) -> bool:
         """A total over nothing may be NaN, and its gradients would spoil those of the other batches."""
         if not isinstance(count, Tensor):
             return not count
-        if self.size == 1 and self._run.world_size == 1:  # there are no others
+        if self._exact and self._run.world_size == 1:  # there are no others
             return False
-        if count.is_cpu:
-            return bool(np.asarray(count == 0))
-        if self._reads_counts:
-            return not count.item()
+        if count.is_cpu or self._reads_counts:
+            return bool(np.asarray((count == 0).to("cpu"))) and not total.isfinite()
         self.unread_counts.append(count)
         return False
 
@@ -93,14 +120,14 @@ class Window:
             self._gradients.divide(common / self._divisor)
         self._divisor, self._exact = common, False
 
-    def share(self, total: Tensor) -> Tensor:
+    def share(self, total: Tensor, weight: float) -> Tensor:
         """A batch's part of the window's mean, before the window's count is known.
 
         Dividing by a power of two near that count keeps float16 in range and loses no bit.
         """
         if (divisor := self._divisor) is None:
             count = _nonzero(self.count)
-            divisor = self._divisor = count if self._exact else _power_of_two(count * self.size)
+            divisor = self._divisor = count if self._exact else _power_of_two(count * (self.size / weight))
         return total if not isinstance(divisor, Tensor) and divisor == 1 else total / divisor
 
     def normalize(self, count: Number) -> None:
@@ -110,7 +137,7 @@ class Window:
             self._gradients.divide(_nonzero(count) / self._divisor)
 
     def read(self) -> None:
-        """The update's one read from the device: sums, logs, vetoes and the norm."""
+        """The turn's one read from the device: sums, logs, vetoes and the norm."""
         self.log.take(self.sums.fetch(self.log.numbers()))
 
     def summary(self) -> tuple[Any, ...]:
@@ -137,8 +164,23 @@ class Window:
             self.stepped = before
             raise
 
-    def metrics(self) -> Metrics:
-        return Metrics(self.sums, self.log.values)
+    def copy(self) -> Window:
+        """To run the same batches again, and leave this one's numbers as they are."""
+        twin = copy.copy(self)
+        twin.log, twin._reads_counts = StepLog(self._gradients.norm), True
+        return twin
+
+    def end_turn(self, skip: Skip | None) -> None:
+        sums, self.stepped = self.sums.of_turn(self.turn), False
+        self.reported.include(sums)
+        if skip:
+            self.skips.append(skip)
+        elif not self.is_empty:
+            self.learnt.include(sums)
+
+    def event(self) -> tuple[Metrics, str | None]:
+        """The metrics of all turns, and why any were skipped."""
+        return Metrics(self.reported, self.log.values), "; ".join(map(str, self.skips)) or None
 
 
 def _nonzero(count: Number) -> Number:

@@ -28,6 +28,10 @@ class Skip(NamedTuple):
     reason: str
     nonfinite: bool = False
     """Whether it is this check's own, whatever words a plugin may choose for a veto."""
+    turn: str | None = None
+
+    def __str__(self) -> str:
+        return self.reason if self.turn is None else f"{self.reason} in turn {self.turn!r}"
 
 
 class NonfiniteCheck:
@@ -35,7 +39,8 @@ class NonfiniteCheck:
         self._run, self._plugins, self._ranks, self._gradients = run, plugins, ranks, gradients
         self._policy = run.recipe.on_nonfinite
         self.enabled = self._policy != "ignore"
-        self.skips_in_a_row = 0
+        self.skips_in_a_row: dict[str | None, int] = {}
+        """By turn, for those whose last update was skipped."""
         self.reads_counts = run.world_size > 1
         """Whether a count on the device is read before its backward, to leave out a batch that has none."""
         self._streams: dict[str, Any] | None = None
@@ -46,14 +51,21 @@ class NonfiniteCheck:
         self._buffers, self._scans = BufferBackup(self._run.model), self._gradients.scans
 
     def before_window(self) -> None:
-        """Keep what it takes to undo it, and to replay it if it may be the last."""
-        if self.enabled:
+        """Keep what it takes to replay it, if it may be the last."""
+        if self._policy == "stop" or self.skips_in_a_row:
+            self._streams = rng.capture(self._run.device)
+
+    def before_turn(self) -> None:
+        """Keep what it takes to undo it."""
+        if self.enabled or self._plugins.split_batch:
             if self._scans != self._gradients.scans:
                 self._scans = self._gradients.scans
                 self._buffers.scan()
             self._buffers.save()
-        if self._policy == "stop" or self.skips_in_a_row >= _MOST_SKIPS - 1:
-            self._streams = rng.capture(self._run.device)
+
+    def undo(self) -> None:
+        """Put the model's buffers back to where the turn found them."""
+        self._buffers.restore()
 
     def reason_to_skip(self, sums: Sums, notes: StepLog) -> Skip | None:
         """All ranks come to the same one."""
@@ -69,36 +81,50 @@ class NonfiniteCheck:
             return None
         else:
             problem = "non-finite gradient"
-        self._buffers.restore()
+        self.undo()
         return Skip(problem, nonfinite=True)
 
-    def after_window(self, skip: Skip | None, steps: list[Step], counts: list[Tensor]) -> None:
-        """Warn of a skip, or stop for it. `counts` are those on the device that nobody has read."""
-        self.skips_in_a_row = self.skips_in_a_row + 1 if skip else 0
-        if not skip:
-            return
-        self.reads_counts = self.reads_counts or (len(counts) > 1 and 0 in read(counts))
+    def count(self, turn: str | None, skip: Skip | None) -> bool:
+        """After a turn that had something to learn from. False if the run has to stop."""
+        if skip is None:
+            self.skips_in_a_row.pop(turn, None)
+            return True
+        self.skips_in_a_row[turn] = self.skips_in_a_row.get(turn, 0) + 1
+        return not self._is_fatal(skip)
+
+    def _is_fatal(self, skip: Skip) -> bool:
+        return (skip.nonfinite and self._policy == "stop") or self.skips_in_a_row.get(
+            skip.turn, 0
+        ) >= _MOST_SKIPS
+
+    def after_skips(self, skips: list[Skip], steps: list[Step], counts: list[Tensor]) -> None:
+        """Warn of them, or stop. `counts` are the window's that are on the device and have not been read."""
         from . import report
 
-        run, hopeless = self._run, self.skips_in_a_row >= _MOST_SKIPS
+        run, fatal = self._run, self._is_fatal(skips[-1])
+        self.reads_counts = self.reads_counts or 0 in read(counts)
         where = f"epoch {run.epoch}, step {run.global_train_step}"
-        if skip.nonfinite or hopeless:
+        spoiled = any(skip.nonfinite for skip in skips)
+        if spoiled or fatal:
             where += report.tags(self._ranks, steps)
-        message = f"{skip.reason} in {where}"
-        if skip.nonfinite and self._policy == "stop":
-            self._stop(message, skip, steps)
-        if hopeless:
-            self._stop(
-                f"{self.skips_in_a_row} updates in a row were skipped, the last for {message}", skip, steps
+        if fatal:
+            skip, count = skips[-1], self.skips_in_a_row[skips[-1].turn]
+            before = f"{count} updates in a row were skipped, the last for " * (count >= _MOST_SKIPS)
+            self._stop(f"{before}{skip} in {where}", skip, steps)
+        if spoiled:
+            report.require_sound_parameters(run.model, self._ranks, f"a non-finite value in {where}")
+        for skip in skips:
+            log.log(
+                logging.WARNING if skip.nonfinite else logging.INFO,
+                "%s in %s: update skipped",
+                str(skip),
+                where,
             )
-        if skip.nonfinite:
-            report.require_sound_parameters(run.model, self._ranks, message)
-        log.log(logging.WARNING if skip.nonfinite else logging.INFO, "%s: update skipped", message)
 
     def _stop(self, message: str, skip: Skip, steps: list[Step]) -> None:
         from .report import find_cause
 
-        if skip == ("non-finite loss", True):  # its gradients say nothing, and may be another rank's
+        if skip[:2] == ("non-finite loss", True):  # its gradients say nothing, and may be another rank's
             self._gradients.clear()
         findings = find_cause(self._run, self._plugins, steps, self._streams)
         if self.enabled:
@@ -108,8 +134,14 @@ class NonfiniteCheck:
         )
 
     def state_dict(self) -> dict[str, Any]:
-        return {"skips_in_a_row": self.skips_in_a_row, "reads_counts": self.reads_counts}
+        by_turn = dict(self.skips_in_a_row)
+        return {
+            "skips_in_a_row": by_turn.pop(None, 0),
+            "skips_by_turn": by_turn,
+            "reads_counts": self.reads_counts,
+        }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.skips_in_a_row = state["skips_in_a_row"]
+        counts = {None: state["skips_in_a_row"], **state.get("skips_by_turn", {})}
+        self.skips_in_a_row = {turn: count for turn, count in counts.items() if count}
         self.reads_counts = self._run.world_size > 1 or state.get("reads_counts", False)

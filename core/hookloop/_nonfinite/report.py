@@ -20,7 +20,7 @@ from .._base.numbers import read
 from .._base.ranks import Ranks
 from .._base.state_dicts import on_cpu, plain_state
 from .._plugins.manager import Plugins
-from .._plugins.step_function import call_in_context
+from .._plugins.step_function import StepCall
 
 
 def tags(ranks: Ranks, steps: list[Step]) -> str:
@@ -90,7 +90,7 @@ def _find_nonfinite_module(
     with rng.undisturbed(run.device), _watching(run.model) as culprits:
         if streams:
             rng.restore(streams, run.device)  # the same dropout as the first time
-        results = [call_in_context(run.recipe.step, run, plugins, step) for step in steps]
+        results = [result for step in steps for _, result in StepCall(run, plugins, step).all_turns()]
     if culprits:
         return [*lines, f"Replayed, the first module whose output is not finite is {culprits[0]}."]
     if not _finite([interpret(result, run._warn_once)[0] for result in results if result is not None]):

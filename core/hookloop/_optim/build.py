@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -30,17 +31,25 @@ RECIPE_SETTINGS = (
 )
 
 
-def build_optimizers(recipe: Recipe, device: torch.device) -> list[Optimizer]:
+def build_optimizers(recipe: Recipe, device: torch.device) -> tuple[list[Optimizer], list[str]]:
+    """With their names, if they have any."""
     if recipe.optimizer is None:
-        return _default(recipe.model, device)
+        return _default(recipe.model, device), []
     made: Any = recipe.optimizer
     if isinstance(made, type):
         raise EngineError(f"optimizer is a class; give `lambda model: {made.__name__}(model.parameters())`")
     if callable(made):
         made = made(recipe.model)
-    optimizers: list[Any] = list(made) if isinstance(made, list | tuple) else [made]
+    names = list(made) if isinstance(made, Mapping) else []
+    if not all(isinstance(name, str) and name for name in names):
+        raise EngineError(f"the names of optimizers must be strings, not {names}")
+    optimizers: list[Any] = (
+        list(made.values()) if names else list(made) if isinstance(made, list | tuple) else [made]
+    )
     if not optimizers or not all(isinstance(optimizer, Optimizer) for optimizer in optimizers):
-        raise EngineError(f"optimizer must be a torch optimizer or a list of them, not {made!r}")
+        raise EngineError(
+            f"optimizer must be a torch optimizer, or a list or a mapping of them, not {made!r}"
+        )
     _check_parameters(recipe.model, optimizers)
     if outside := [tensor for tensor in parameters_of(optimizers) if tensor.device != device]:
         from .._base.placement import move_trained
@@ -49,7 +58,7 @@ def build_optimizers(recipe: Recipe, device: torch.device) -> list[Optimizer]:
     for optimizer in optimizers:
         if optimizer.state and device.type != "cpu":  # made before the model moved; loading moves it too
             optimizer.load_state_dict(optimizer.state_dict())
-    return optimizers
+    return optimizers, names
 
 
 def _default(model: nn.Module, device: torch.device) -> list[Optimizer]:
@@ -70,6 +79,19 @@ def _check_parameters(model: nn.Module, optimizers: list[Optimizer]) -> None:
                 )
     if names.keys().isdisjoint(owners) and names:
         raise EngineError("the optimizer has none of the model's parameters; was it made for another model?")
+
+
+def check_turns(run: Run) -> None:
+    """For a step function that yields."""
+    if not run._optimizer_names:
+        raise EngineError(
+            "a step function that yields needs optimizers by name, as in optimizer={'d': ..., 'g': ...}"
+        )
+    for optimizer in filter(requires_closure, run.optimizers):
+        raise EngineError(
+            f"{type(optimizer).__name__} runs the step again through a closure, and cannot take a step "
+            "that yields: a turn that has been applied cannot be replayed"
+        )
 
 
 def check_closures(run: Run, transforms: list[Transform]) -> None:

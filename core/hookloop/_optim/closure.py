@@ -23,6 +23,7 @@ class Stepped(Protocol):
     """What a closure needs of the window."""
 
     sums: Sums
+    turn: str | None
 
     def stepping(self) -> AbstractContextManager[None]: ...
 
@@ -82,6 +83,10 @@ class Closure:
         if self._free:
             self._free = False
             return self._window.sums.means().get("loss", math.nan)
+        if self._window.turn is not None:
+            raise EngineError(
+                "optimizer_step called its closure again, which cannot work with a step that yields"
+            )
         changers = sorted({t.plugin for t in self._plugins.transforms if t.stage != Stage.INSPECT})
         if changers or self._run.world_size > 1:
             beside = f"beside plugin {changers[0]!r}" if changers else "with several ranks"

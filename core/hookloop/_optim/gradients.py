@@ -34,16 +34,21 @@ class Gradients:
         self._known: set[nn.Parameter] | None = None
         self._cleared_here: list[nn.Parameter] = []
         self._self_clearing: list[Optimizer] = []
-        self._without_gradient = -1
+        self._without_gradient: dict[int | None, int] = {}
+        self._selections: dict[int | None, list[nn.Parameter]] = {}
+        self._selected: int | None = None
         self.trained: list[nn.Parameter] = []
+        """Those of the optimizer whose turn it is, or else of all."""
         self.scans = 0
         """How often the model has been walked for a sign of change."""
 
     def clear(self) -> None:
         # A parameter that the model has lost shows by getting no gradient.
         without = [parameter.grad is None for parameter in self._cleared_here].count(True)
-        if without != self._without_gradient:
-            self._without_gradient = without
+        selected, self._selected = self._selected, None
+        self.trained = self._selections.get(None, [])
+        if without != self._without_gradient.get(selected):
+            self._without_gradient[selected] = without
             self.scan()
         else:
             self.refresh()
@@ -51,6 +56,19 @@ class Gradients:
             parameter.grad = None
         for optimizer in self._self_clearing:
             optimizer.zero_grad()
+
+    def select(self, number: int) -> None:
+        """Until the next `clear`, only this optimizer's parameters count."""
+        if number not in self._selections:
+            own = set(parameters_of([self._optimizers[number]]))
+            self._selections[number] = [parameter for parameter in self._selections[None] if parameter in own]
+        self._selected, self.trained = number, self._selections[number]
+
+    def drop_unselected(self) -> None:
+        for number, optimizer in enumerate(self._optimizers):
+            if number != self._selected:
+                for parameter in parameters_of([optimizer]):
+                    parameter.grad = None
 
     def refresh(self) -> None:
         """Notice parameters that an optimizer has gained or lost, as when a layer is unfrozen."""
@@ -65,6 +83,9 @@ class Gradients:
         # In the model's order, so that the norm rounds as that of `model.parameters()` does.
         every = list(dict.fromkeys([*names, *self._owned]))
         self.trained = [parameter for parameter in every if parameter in owned]
+        self._selections = {None: self.trained}
+        if self._selected is not None:
+            self.select(self._selected)
         # Some optimizers keep more than `.grad`, as Opacus's does. Torch's own `zero_grad` is only slower.
         self._self_clearing = [
             each

@@ -8,6 +8,7 @@ from numbers import Real
 from typing import Any
 
 from torch import Tensor
+from torch.optim import Optimizer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from .._api.recipe import require_arguments
@@ -68,14 +69,21 @@ class Schedule:
             for scheduler in self.schedulers:
                 _step(scheduler, self._run.updates)
 
-    def before_update(self, step: Step) -> None:
+    def after_turn(self, optimizer: Optimizer) -> None:
+        """It has been applied. Its scheduler steps at once, as the same optimizer may have the next too."""
+        self._stepped = self._run.updates + 1
+        for scheduler in self.schedulers:
+            if scheduler.optimizer is optimizer:
+                _step(scheduler, self._stepped)
+
+    def before_update(self, step: Step, optimizer: Optimizer) -> None:
         """Log the first group's rate. Some optimizers find their own, and have None."""
         if not self.has_progress and self._function:  # a plugin may only provide it from `pre_step` on
             self.require_progress()
         optimizers = self._run.optimizers
         if self._function and self._groups != [id(g) for each in optimizers for g in each.param_groups]:
             self._set_rates(done=self._groups)  # a group that was added since the last call
-        if (groups := optimizers[0].param_groups) and (rate := groups[0].get("lr")) is not None:
+        if (groups := optimizer.param_groups) and (rate := groups[0].get("lr")) is not None:
             step.log("lr", rate)
 
     def evaluated(self, scores: dict[str, float]) -> None:

@@ -73,6 +73,7 @@ class Plugins:
             if name not in without
         }
         self.transforms: list[Transform] = []
+        self._traced = trace is not None
         self._trace = trace or (lambda place, owner, function: function)
         self._manager = self._register(warn=True)
 
@@ -81,11 +82,13 @@ class Plugins:
         if setup := self._caller("setup"):
             setup(run=run)
         self._manager = self._register(run._declined, builtin)
+        run.recipe.step = self._trace("step function", "(recipe)", run.recipe.step)
         self.pre_step = self._caller("pre_step")
         self.run_ctx = self._caller("run_ctx")
         self.eval_ctx = self._caller("eval_ctx")
         self.post_save = self._caller("post_save")
         self.report = self._caller("report")
+        self.split_batch = self._owned("split_batch")
         self.backward = self._owned("backward")
         self.optimizer_step = self._owned("optimizer_step")
         if self.optimizer_step:
@@ -120,6 +123,9 @@ class Plugins:
             impl.function = self._trace(place, impl.plugin_name, impl.function)  # type: ignore[misc]
         return caller if caller.get_hookimpls() else None
 
+    def owner(self, hook: str) -> str:
+        return str(getattr(self._manager.hook, hook).get_hookimpls()[0].plugin_name)
+
     def _owned(self, hook: str) -> pluggy.HookCaller | None:
         impls = getattr(self._manager.hook, hook).get_hookimpls()
         owners = sorted(impl.plugin_name for impl in impls if not (impl.wrapper or impl.hookwrapper))
@@ -128,7 +134,7 @@ class Plugins:
                 f"plugins {' and '.join(map(repr, owners))} each own the hook {hook}, which runs once; "
                 "drop one, or make it a wrapper with @hookimpl(wrapper=True)"
             )
-        if impls and not owners:
+        if (impls or self._traced) and not owners and hook in _DEFAULTS:
             self._manager.register(_DEFAULTS[hook](), f"(default {hook})")
         return self._caller(hook)
 

@@ -4,16 +4,24 @@ from __future__ import annotations
 
 import re
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack
-from typing import Any
+from types import GeneratorType
+from typing import TYPE_CHECKING, Any
 
 import torch
 
+from .._api.recipe import Mean
 from .._api.run import Run, Step
 from .._base.containers import describe
 from .._base.errors import EngineError
 from .manager import Plugins
+
+if TYPE_CHECKING:
+    from .._api.hooks import Piece
+    from .turns import Turns
+
+END = "(no more turns)"
 
 
 def call_in_context(function: Callable[[Any, Any], Any], run: Run, plugins: Plugins, step: Step) -> Any:
@@ -26,6 +34,52 @@ def call_in_context(function: Callable[[Any, Any], Any], run: Run, plugins: Plug
             stack.enter_context(context)
         return function(run.model, step.batch)
     return None  # a context has swallowed an exception, which leaves the batch out
+
+
+class StepCall:
+    """The recipe's step on one batch, or on a piece that is `weight` of one, taken turn by turn."""
+
+    __slots__ = ("_plugins", "_run", "_turns", "piece", "step", "weight")
+
+    def __init__(
+        self, run: Run, plugins: Plugins, step: Step, weight: float = 1, piece: Piece | None = None
+    ) -> None:
+        self._run, self._plugins, self.step, self.weight = run, plugins, step, weight
+        self.piece = piece
+        self._turns: Turns | None = None
+
+    def next_turn(self) -> tuple[str | None, Any]:
+        """Its name and its result. A plain step has one, named None; after a generator's last comes `END`."""
+        self.step._log.turn = None
+        turn: tuple[str | None, Any] | None = call_in_context(
+            self._advance, self._run, self._plugins, self.step
+        )
+        if self.weight != 1 and turn and self.step.mode == "train":
+            _require_mean(turn[1])
+        return turn or (END if self._turns else None, None)
+
+    def _advance(self, model: Any, batch: Any) -> tuple[str | None, Any] | None:
+        if self._turns is None:
+            result = self._run.recipe.step(model, batch)
+            if not isinstance(result, GeneratorType):
+                return None, result
+            from .turns import Turns
+
+            self._turns = Turns(result, self._run, training=self.step.mode == "train")
+        return self._turns.advance()
+
+    def all_turns(self) -> Iterator[tuple[str | None, Any]]:
+        """For when no update comes between them."""
+        while (turn := self.next_turn())[0] != END:
+            yield turn
+            if turn[0] is None:
+                return
+
+
+def _require_mean(result: Any) -> None:
+    loss = result.get("loss") if isinstance(result, Mapping) else result
+    if loss is not None and not isinstance(loss, Mean):
+        raise EngineError("the pieces of a batch are weighed by their counts, so the loss must be a Mean")
 
 
 def is_out_of_memory(error: BaseException) -> bool:
@@ -53,6 +107,11 @@ def note_batch(error: BaseException, run: Run, step: Step) -> None:
         error.add_note(
             "Out of memory. Lower max_frames, max_seqs or the batch size, and raise accumulate by the same "
             "factor to keep the update as it is; max_len or chunk limits a single long sequence."
+        )
+    elif step.turn and re.search("a second time|inplace operation", str(error)):
+        error.add_note(
+            f"In the turn {step.turn!r}. An earlier turn has used up its graph and changed its weights: "
+            "detach what that turn does not train, and run its model again after the yield."
         )
     elif run.device.type != "cpu":
         functions = [frame.f_code.co_name for frame, _ in traceback.walk_tb(error.__traceback__)]

@@ -13,6 +13,7 @@ import click
 import numpy as np
 import torch
 
+from .._api.metrics import is_loss
 from .._api.recipe import eval_sets
 from .._api.run import Run
 from .._base import containers
@@ -153,9 +154,18 @@ def _curve(run: Run, steps: int | None) -> Iterator[tuple[str, str]]:
 
 def _hooks(calls: list[tuple[str, str]]) -> Iterator[tuple[str, str]]:
     stages = dict.fromkeys(place for place, _ in calls if place.startswith("Stage."))
-    for hook in ("setup", "pre_step", "run_ctx", "backward", *stages, "optimizer_step", "report"):
+    for hook in (
+        "setup",
+        "pre_step",
+        "split_batch",
+        "run_ctx",
+        "backward",
+        *stages,
+        "optimizer_step",
+        "report",
+    ):
         names = [plugin + place.removeprefix(hook) for place, plugin in calls if place.split()[0] == hook]
-        yield hook, ", ".join(names) or ("(default)" if hook in ("backward", "optimizer_step") else "-")
+        yield hook, "(default)" if names == [f"(default {hook})"] else ", ".join(names) or "-"
 
 
 def _trial(engine: Engine, batch: Any) -> str:
@@ -166,8 +176,9 @@ def _trial(engine: Engine, batch: Any) -> str:
     recipe.epochs = run.epochs = 1
     began = time.perf_counter()
     with warnings_only():  # progress through this made-up epoch would mislead
-        loss = engine.train()[-1].get("train/loss", math.nan)
-    text = f"loss {loss:.4g} over {run.updates} updates, {time.perf_counter() - began:.2f} s with warm-up"
+        means = engine.train()[-1]
+    losses = [f"{key.removeprefix('train/')} {value:.4g}" for key, value in means.items() if is_loss(key)]
+    text = f"{', '.join(losses) or 'no loss'} over {run.updates} updates, {time.perf_counter() - began:.2f} s with warm-up"
     if peak := ask(run.device, "max_memory_allocated"):
         text += f", peak memory {peak(run.device) / 1e6:,.0f} MB"
     return text + (f"; {run.skipped} more were skipped" if run.skipped else "")

@@ -30,6 +30,16 @@ class _Row:
         finally:
             self.seconds += time.perf_counter() - began
 
+    def stretches(self, turns: Generator[Any, None, Any]) -> Generator[Any, None, Any]:
+        """Time a step function up to each `yield`, and not the updates between."""
+        with contextlib.closing(turns):
+            while True:
+                try:
+                    turn = self.timed(next, turns)
+                except StopIteration as end:
+                    return end.value
+                yield turn
+
     def around(self, wrapper: Generator[Any, Any, Any]) -> Generator[Any, Any, Any]:
         """Time a wrapper's two halves, and not what it wraps."""
         self.timed(next, wrapper)
@@ -72,6 +82,8 @@ class Timings:
             result = row.timed(function, *args)
             if place.endswith("(wrapper)"):
                 return row.around(result)
+            if place == "step function" and isinstance(result, Generator):
+                return row.stretches(result)
             return _Context(row, result) if place == "run_ctx" and hasattr(result, "__enter__") else result
 
         return call

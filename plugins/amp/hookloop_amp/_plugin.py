@@ -147,7 +147,9 @@ class Amp:
     @hookimpl
     def report(self, event: Event) -> None:
         # The scale falls only at a skip, and deciding that has read the metrics already.
-        if event.skipped and not self._warned and event.metrics.get("loss_scale", 1.0) < 1:
+        if not event.skipped or self._warned:
+            return
+        if any(value < 1 for key, value in event.metrics.items() if key.rpartition("/")[2] == "loss_scale"):
             self._warned = True
             log.warning(
                 "amp: the loss scale has fallen below 1, so small gradients may vanish; "

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Generator, Mapping, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Literal
 
@@ -84,9 +84,6 @@ class Bf16:
         self._inputs = Inputs(dtype, self.keep_inputs, quiet=run.rank > 0)
         self._precision = Precision(dtype, self.set_default_dtype)
         self._carries = Carries()
-        if run.recipe.accumulate <= LONG_WINDOW:
-            run.decline(self.accumulate)
-            run.decline(self.report)
         if run.rank == 0:
             log.info("bf16: %s parameters%s", self.dtype, ", compensated updates" if compensates else "")
 
@@ -99,13 +96,10 @@ class Bf16:
         return self._precision.applied()
 
     @hookimpl(wrapper=True)
-    def backward(self) -> Generator[None, object, object]:
-        with self._precision.applied():  # activation checkpointing runs the model again here
-            return (yield)
-
-    @hookimpl(specname="backward", wrapper=True)
-    def accumulate(self, run: Run) -> Generator[None, object, object]:
-        with self._carries.summing(_optimizers.parameters(run.optimizers)):
+    def backward(self, run: Run) -> Generator[None, object, object]:
+        long = run.recipe.accumulate > LONG_WINDOW  # it may depend on the epoch
+        summing = self._carries.summing(_optimizers.parameters(run.optimizers)) if long else nullcontext()
+        with self._precision.applied(), summing:  # activation checkpointing runs the model again here
             return (yield)
 
     @hookimpl

@@ -11,7 +11,7 @@ from typing import Any, ClassVar, Literal
 
 import torch
 
-from hookloop import Event, Run, hookimpl
+from hookloop import EngineError, Event, Run, hookimpl
 
 from ._cudagraphs import StepMarks, copied
 from ._forwards import CompiledForwards
@@ -73,6 +73,8 @@ class Compile:
         self._replays = _torch_private.uses_cuda_graphs(self.backend, self.mode)
         self._marks, self._in_window = StepMarks(), False
         self._takes_turns = inspect.isgeneratorfunction(run.recipe.step)
+        if self._takes_turns and self.target == "step":
+            raise EngineError("compile: torch cannot compile a step that yields; set compile.target=model")
         if not self._replays:
             run.decline(self.pre_step)
             run.decline(self.end_window)
@@ -153,7 +155,9 @@ class Compile:
 
     @hookimpl
     def report(self, event: Event) -> None:
-        if not (self._called or self._warned) and "loss" in event.metrics:
+        if not (self._called or self._warned) and any(
+            key.rpartition("/")[2] == "loss" for key in event.metrics
+        ):
             self._warned = True
             log.warning(
                 "compile: the step function did not call the model itself, so nothing was compiled; "

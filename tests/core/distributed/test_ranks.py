@@ -89,9 +89,9 @@ def test_a_loader_with_a_distributed_sampler_resumes_exactly(job):
 def test_another_number_of_ranks_keeps_the_optimizer_and_says_what_it_lost(job, tmp_path, caplog):
     run_dir = shutil.copytree(job.folder / "stopped", tmp_path / "run")
     _, history = ranks_job.full_run([], run_dir)
-    assert f"{job.size} ranks and this job has 1" in caplog.text and "epoch 1 starts again" in caplog.text
+    assert f"{job.size} ranks and this job has 1" in caplog.text and "not the random streams" in caplog.text
     last = torch.load(max(run_dir.glob("checkpoints/*.pt")))
-    assert len(history) == 2 and last["optimizers"][0]["state"][0]["step"] == 2 + 2 * 7
+    assert len(history) == 2 and last["optimizers"][0]["state"][0]["step"] == 2 + (7 - 2 * job.size) + 7
 
 
 def test_a_layer_unfrozen_inside_a_window_stays_equal_and_is_resumed(job):

@@ -1,0 +1,56 @@
+"""A step function that is a generator, and yields one optimizer's loss after another."""
+
+from __future__ import annotations
+
+from collections.abc import Generator
+from typing import Any
+
+import torch
+
+from .._api.run import Run
+from .._base.containers import describe
+from .._base.errors import EngineError, suggest
+
+
+class Turns:
+    def __init__(self, generator: Generator[Any, None, Any], run: Run, *, training: bool) -> None:
+        self._generator, self._run, self._training = generator, run, training
+
+    def advance(self) -> tuple[str, Any] | None:
+        """Run up to the next `yield`. None when there is none."""
+        recording, autocast = torch.is_grad_enabled(), _autocast_depth()
+        try:
+            turn = next(self._generator)
+        except StopIteration as end:
+            if end.value is not None:
+                raise EngineError(
+                    "the step function yields, so what it returns would be lost; yield it"
+                ) from None
+            return None
+        # Evaluation has no update for a gradient penalty's `enable_grad` to leak into.
+        if _autocast_depth() != autocast or (self._training and torch.is_grad_enabled() != recording):
+            self._generator.close()  # which leaves its `with` blocks
+            torch.set_grad_enabled(recording)
+            raise EngineError(
+                "the step function yields inside its own autocast or no_grad, which would then hold for the "
+                "update; end the `with` block before the yield"
+            )
+        return self._checked(turn)
+
+    def _checked(self, turn: Any) -> tuple[str, Any]:
+        names = self._run._optimizer_names
+        match turn:
+            case (str() as name, result):
+                if name in names or not self._training:
+                    return name, result
+                raise EngineError(
+                    f"the step function yields the unknown optimizer {name!r}{suggest(name, names)}"
+                )
+        raise EngineError(
+            f"the step function must yield an optimizer's name and a loss, not {describe(turn)}"
+        )
+
+
+def _autocast_depth() -> int:
+    torch.autocast_increment_nesting()
+    return torch.autocast_decrement_nesting()
