@@ -92,8 +92,7 @@ class Engine:
             epochs=last_epoch(recipe),
             _optimizer_names=names,
         )
-        if inspect.isgeneratorfunction(recipe.step) and recipe.train_data is not None:
-            check_turns(run)
+        takes_turns = inspect.isgeneratorfunction(recipe.step)
         bind_run(recipe, run)
         run._settings = functools.partial(_describe, run, self._plugins.by_name, checkpoints, settings or {})
         self._gradients = gradients = Gradients(run.model, run.optimizers)
@@ -106,6 +105,8 @@ class Engine:
         check_closures(run, self._plugins.transforms)
 
         self._schedule = Schedule(run)
+        if takes_turns and recipe.train_data is not None:
+            check_turns(run, self._schedule.schedulers)
         self._source = BatchSource(run, ranks)
         self._rng = RngState(run)
         self._loop = Loop(

@@ -165,8 +165,11 @@ class Evaluator:
         run, plugins = self._run, self._plugins
         step = Step(mode, index, batch, notes := StepLog(self._gradients.norm))
         try:
-            sums = Sums()
-            for piece, weight in self._pieces(step):
+            sums, pieces = Sums(), self._pieces(step)
+            if found is not None:  # either function may pop from its batch
+                twin = replace(step, mode="forward", batch=map_leaves(lambda leaf: leaf, step.batch))
+                self._call_or_split(run.recipe.forward, twin, _collector(found), 1)
+            for piece, weight in pieces:
                 sums.include(self._call_or_split(function, piece, take, weight))
         except Exception as error:
             note_batch(error, run, step)
@@ -193,7 +196,7 @@ class Evaluator:
     def _call_or_split(self, function: Any, step: Step, take: Take, weight: float) -> Sums:
         run, plugins, sums = self._run, self._plugins, Sums()
         try:
-            if step.mode == "eval" and function is run.recipe.step:
+            if step.mode == "eval":
                 for turn, result in StepCall(run, plugins, step).all_turns():
                     sums.include(take(step, result, weight).of_turn(turn))
                 return sums

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
+from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from .._api.hooks import Stage
 from .._api.recipe import Recipe
@@ -81,7 +82,7 @@ def _check_parameters(model: nn.Module, optimizers: list[Optimizer]) -> None:
         raise EngineError("the optimizer has none of the model's parameters; was it made for another model?")
 
 
-def check_turns(run: Run) -> None:
+def check_turns(run: Run, schedulers: list[Any]) -> None:
     """For a step function that yields."""
     if not run._optimizer_names:
         raise EngineError(
@@ -92,6 +93,8 @@ def check_turns(run: Run) -> None:
             f"{type(optimizer).__name__} runs the step again through a closure, and cannot take a step "
             "that yields: a turn that has been applied cannot be replayed"
         )
+    if not run.recipe.monitor and any(isinstance(each, ReduceLROnPlateau) for each in schedulers):
+        raise EngineError("each turn has a loss of its own, so ReduceLROnPlateau needs the recipe's monitor")
 
 
 def check_closures(run: Run, transforms: list[Transform]) -> None:

@@ -98,7 +98,7 @@ class Cutter:
         return metrics
 
     def halves(self, error: BaseException) -> list[tuple[Step, float]]:
-        """For a batch that has run out of memory. Raises that error again if a cut could change the result."""
+        """For a batch that has run out of memory. Raises that again if a cut could change the result."""
         sizes = {len(leaf) for leaf in leaves(self._step.batch) if _has_rows(leaf)}
         if len(sizes) != 1 or (size := sizes.pop()) < 2:
             error.add_note("Out of memory, and the batch is one sequence or its tensors are not batch-first.")
@@ -179,11 +179,11 @@ def _adds_up(both: dict[str, Any], first: dict[str, Any], second: dict[str, Any]
 @contextmanager
 def _eval_flags(model: torch.nn.Module) -> Iterator[None]:
     """Only the flags: `eval()` may do more, such as merge an adapter, which would leave a rounding error."""
-    flags = [(module, module.training) for module in model.modules()]
-    for module, _ in flags:
+    training = [module for module in model.modules() if module.training]
+    for module in training:
         module.training = False
     try:
         yield
     finally:
-        for module, training in flags:
-            module.training = training
+        for module in training:
+            module.training = True

@@ -178,7 +178,8 @@ def _trial(engine: Engine, batch: Any) -> str:
     with warnings_only():  # progress through this made-up epoch would mislead
         means = engine.train()[-1]
     losses = [f"{key.removeprefix('train/')} {value:.4g}" for key, value in means.items() if is_loss(key)]
-    text = f"{', '.join(losses) or 'no loss'} over {run.updates} updates, {time.perf_counter() - began:.2f} s with warm-up"
+    text = f"{', '.join(losses) or 'no loss'} over {run.updates} updates"
+    text += f", {time.perf_counter() - began:.2f} s with warm-up"
     if peak := ask(run.device, "max_memory_allocated"):
         text += f", peak memory {peak(run.device) / 1e6:,.0f} MB"
     return text + (f"; {run.skipped} more were skipped" if run.skipped else "")

@@ -20,6 +20,7 @@ from hookloop.data import Batches
 from hookloop_amp import Amp
 from hookloop_gradclip import GradClip
 from kit import Events, Interrupt, Slope, cross_entropy, descend, descent, network, points
+from tests.core.loop import gan
 
 RANK, SIZE = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
 ROUTES = ("first", "second", "reentrant", "table", "nothing", "empty")
@@ -75,6 +76,24 @@ def routes():
         engine = Engine(Recipe(model=model, step=routed, **fields), device="cpu")
         (record,) = engine.train()
         found.append((model.state_dict(), record["train/loss"], engine.run.global_train_step))
+    return found
+
+
+def turn_windows(seed, size):
+    """Windows of two batches for each rank. The later ranks run out, the last in the middle of a window."""
+    return [
+        window[: 2 * size - max(0, number - 2)]
+        for number, window in enumerate(gan.windows(seed, 4, 2 * size))
+    ] + [window[:2] for window in gan.windows(seed + 50, 2, 2)]
+
+
+def turns():
+    found = []
+    for seed in range(4):
+        mine = [batch for window in turn_windows(seed, SIZE) for batch in window[2 * RANK : 2 * RANK + 2]]
+        engine = Engine(gan.recipe(gan.build(dropout=0), mine, 2), device="cpu")
+        engine.train()
+        found.append((engine.run.model.state_dict(), engine.run.updates, engine.run.skipped))
     return found
 
 
@@ -243,6 +262,11 @@ def refusals():
         Engine(
             Recipe(model=model, step=lambda m, b: m[0](b) + m[1](b), train_data=[RANK]), device="cpu"
         ).train()
+    except EngineError as error:
+        found.append(str(error))
+    batch = gan.windows(0, 1, 1)[0][0] | {"turns": [("dg"[RANK % 2], 1.0)]}
+    try:
+        Engine(gan.recipe(gan.build(), [batch], 1), device="cpu").train()
     except EngineError as error:
         found.append(str(error))
     return found

@@ -13,10 +13,11 @@ import torch
 
 from kit import assert_same_weights, network
 from tests.core.distributed import ranks_job
+from tests.core.loop import gan
 
 pytestmark = pytest.mark.slow
 
-CASES = "routes resumed resumed_loader thawed calibrated dropout skips spoiled"
+CASES = "routes turns resumed resumed_loader thawed calibrated dropout skips spoiled"
 CASES += " inference collectives warnings refusals"
 
 
@@ -69,6 +70,15 @@ def test_uneven_data_unused_parameters_and_missing_losses_give_what_one_process_
         for weights, *numbers in found:
             assert_same_weights(weights, found[0][0])
             assert numbers == list(found[0][1:])
+
+
+def test_turns_on_uneven_ranks_give_what_one_process_does(job):
+    for seed, found in enumerate(zip(*job.turns, strict=True)):
+        counters = gan.by_hand(expected := gan.build(dropout=0), ranks_job.turn_windows(seed, job.size))
+        torch.testing.assert_close(found[0][0], expected.state_dict(), rtol=0, atol=1e-5)
+        for weights, *numbers in found:
+            assert_same_weights(weights, found[0][0])
+            assert tuple(numbers) == counters
 
 
 def test_with_every_plugin_replicas_stay_equal_and_each_resume_is_exact(job):
@@ -133,7 +143,8 @@ def test_unsharded_data_gets_a_warning(job):
 
 
 def test_what_cannot_work_is_refused_by_name(job):
-    for closure, norm, shapes, frozen in job.refusals:
+    for closure, norm, shapes, frozen, turns in job.refusals:
+        assert "'d' where another yields 'g'" in turns or "'g' where another yields 'd'" in turns
         assert "train different parameters" in frozen
         assert "LBFGS" in closure and "SyncBatchNorm" in norm and "models differ" in shapes
 

@@ -344,7 +344,6 @@ def test_metrics_are_strict_json(tmp_path):
         "epoch": 1,
         "skipped": "non-finite loss",
         "loss": None,
-        "train/kind": 1,
         "lr": 1,
         "train/kind": 1,
         'é"\n': 2,
