@@ -19,7 +19,7 @@ from .._api.metrics import Metrics, Sums, interpret, is_loss
 from .._api.run import Event, Mode, Run, Step
 from .._api.step_log import StepLog
 from .._base import rng
-from .._base.containers import describe, mover
+from .._base.containers import describe, map_leaves, mover
 from .._base.errors import EngineError
 from .._base.loaders import length, one_pass, set_epoch
 from .._base.modes import restoring_modes

@@ -15,12 +15,12 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader, DistributedSampler
 
+import gan
 from hookloop import Engine, EngineError, Mean, PiecewiseLinear, Recipe, hookimpl
 from hookloop.data import Batches
 from hookloop_amp import Amp
 from hookloop_gradclip import GradClip
 from kit import Events, Interrupt, Slope, cross_entropy, descend, descent, network, points
-from tests.core.loop import gan
 
 RANK, SIZE = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
 ROUTES = ("first", "second", "reentrant", "table", "nothing", "empty")

@@ -11,9 +11,9 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+import gan
 from kit import assert_same_weights, network
 from tests.core.distributed import ranks_job
-from tests.core.loop import gan
 
 pytestmark = pytest.mark.slow
 

@@ -10,12 +10,12 @@ import torch
 from torch import nn
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
+import gan
 from hookloop import Engine, EngineError, Recipe, Stage, hookimpl
 from hookloop_amp import Amp
 from hookloop_compile import Compile
 from hookloop_gradclip import GradClip
 from kit import Events, Interrupt, Slope, assert_same_weights, descend, descent
-from tests.core.loop import gan
 
 
 @pytest.mark.parametrize("seed", range(24))
