@@ -4,6 +4,7 @@ import gc
 import os
 import shutil
 import tempfile
+import time
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -12,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from hookloop import Engine, Event, Recipe, Run, hookimpl
+from hookloop import Checkpoints, Engine, Event, Recipe, Run, hookimpl
 
 from ._compare import Different
 from ._rounds import alternate, duration, in_a_new_process, ratio, show
@@ -44,6 +45,27 @@ class LeaveAtOnce:
         raise Resumed
 
 
+class SecondPause:
+    """Times the second of the saves that come every two steps, when the first is on disk."""
+
+    name = "pause"
+
+    @hookimpl
+    def report(self, run: Run, event: Event) -> None:
+        if event.kind == "step":
+            self.start = wall_time(run.device)
+
+    @hookimpl
+    def pre_step(self, run: Run) -> None:
+        assert run.run_dir
+        if run.global_train_step == 3:
+            while not any(run.run_dir.glob("checkpoints/step-*.pt")):
+                time.sleep(0.01)
+        elif run.global_train_step == 4:
+            self.seconds = wall_time(run.device) - self.start
+            raise Resumed
+
+
 def _digest(run: Run) -> list[float]:
     moments = [tensor for state in run.optimizers[0].state.values() for _, tensor in sorted(state.items())]
     return [tensor.detach().sum().item() for tensor in [*run.model.parameters(), *moments]]
@@ -55,7 +77,7 @@ def _step(model: nn.Module, batch: Tensor) -> Any:
 
 def _recipe(width: int) -> Recipe:
     model = nn.Sequential(*[nn.Linear(width, width) for _ in range(LAYERS)])
-    return Recipe(model=model, step=_step, train_data=[torch.randn(1, width)] * 4)
+    return Recipe(model=model, step=_step, train_data=[torch.randn(1, width)] * 5)
 
 
 def _save(device: torch.device, width: int, run_dir: Path, digest: list[float]) -> float:
@@ -65,6 +87,16 @@ def _save(device: torch.device, width: int, run_dir: Path, digest: list[float]) 
     seconds = wall_time(device) - stop.time
     digest[:] = _digest(engine.run)
     return seconds
+
+
+def _pause(device: torch.device, width: int, run_dir: Path) -> float:
+    shutil.rmtree(run_dir, ignore_errors=True)
+    policy, pause = Checkpoints(every=2, background=True), SecondPause()
+    engine = Engine(_recipe(width), plugins=[pause], device=device, run_dir=run_dir, checkpoints=policy)
+    with suppress(Resumed):
+        engine.train()
+    _resume(device, width, run_dir, _digest(engine.run))
+    return pause.seconds
 
 
 def _resume(device: torch.device, width: int, run_dir: Path, digest: list[float]) -> float:
@@ -108,6 +140,10 @@ def main(device: torch.device, rounds: int = 9, width: int = 2000) -> None:
         load, resume = partial(_plain_load, *plain), partial(_resume, *ours)
         cases = {
             "saving, against torch.save and fsync": (partial(_plain_save, *plain), partial(_save, *ours)),
+            "the pause for a save in the background, against the same": (
+                partial(_plain_save, *plain),
+                partial(_pause, device, width, Path(folder, "background")),
+            ),
             "resuming in a new process, against torch.load": (
                 partial(in_a_new_process, load),
                 partial(in_a_new_process, resume),

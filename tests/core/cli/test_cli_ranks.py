@@ -10,8 +10,9 @@ import sys
 from contextlib import ExitStack
 
 import pytest
+import torch
 
-from command import engine, launched, saved_step, weights, write_recipe
+from command import checkpoints, engine, json_lines, launched, saved_step, weights, write_recipe
 from kit import assert_same_weights
 
 pytestmark = pytest.mark.slow
@@ -107,10 +108,52 @@ def test_eval_is_that_of_one_process_and_is_printed_once(whole, tmp_path):
 def test_forward_writes_each_sequence_once(whole, tmp_path, dev, count):
     command = ["forward", whole, f"--set=dev={dev}", "--out"]
     statuses, logs = two_ranks(tmp_path, *command, tmp_path / "two.jsonl")
-    assert statuses == [0, 0] and ("written once" in logs[0]) == (dev == "unsharded"), logs
+    assert statuses == [0, 0] and ("count once" in logs[0]) == (dev == "unsharded"), logs
     engine(*command, tmp_path / "one.jsonl")
     two, one = (sorted((tmp_path / name).read_text().splitlines()) for name in ("two.jsonl", "one.jsonl"))
     assert two == one and len(two) == count
+
+
+SCORED = """
+class Enough:
+    name = "enough"
+
+    @hookimpl
+    def report(self, run, event):
+        if event.kind == "epoch" and run.rank == 1:
+            run.finish("rank 1 has seen enough")
+
+    @hookimpl
+    def post_save(self, run, path):
+        print("saved", path.name, flush=True)
+
+
+def recipe():
+    rank, world_size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+    rows = [{"x": item["x"][:2], "x_len": 2, "seq_tag": item["seq_tag"]} for item in items(7)]
+    sets = {
+        "dev": Batches(items(7), max_seqs=2),
+        "lone": Batches(items(1)),
+        "padded": DataLoader(rows, 2, sampler=torch.utils.data.DistributedSampler(rows, world_size, rank)),
+    }
+
+    def score(rows):
+        return {"rows": len(rows), "tags": len({row["seq_tag"] for row in rows})}
+
+    return base(eval_data=sets, score=score, monitor="dev/rows", plugins=[Enough()])
+"""
+
+
+def test_scores_count_each_sequence_once_and_any_rank_may_finish_the_run(tmp_path):
+    command = ["run", write_recipe(tmp_path, SCORED), "--device=cpu", "--run-dir", tmp_path / "run"]
+    statuses, logs = two_ranks(tmp_path, *command, "--set=checkpoints.background=true")
+    assert statuses == [0, 0] and [log.count("saved step-") for log in logs] == [1, 0], logs
+    state = torch.load(checkpoints(tmp_path / "run")[-1])
+    (record,) = state["position"]["history"]
+    for name, count in ("dev", 7), ("lone", 1), ("padded", 7):
+        assert record[f"{name}/rows"] == record[f"{name}/tags"] == count
+    assert [row["seq_idx"] for row in json_lines(tmp_path / "run/rows/dev.jsonl")] == list(range(7))
+    assert state["finished"] == "rank 1 has seen enough"
 
 
 def torchrun(folder, recipe, *options, **env):

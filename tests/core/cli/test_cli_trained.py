@@ -121,6 +121,9 @@ def test_a_bad_output_is_refused():
     assert ".npz or .jsonl" in refusal("forward", "run", "--out", "out.csv")
     assert "own files" in refusal("forward", "run", "--out", "run/metrics.jsonl")
     assert "own files" in refusal("export", "run", "--out", checkpoints("run")[0])
+    assert "or name a folder" in refusal("export", "run", "--out", "out.bin")
+    assert "no save_pretrained" in refusal("export", "run", "--out", "folder")
+    assert "as 'text'" in refusal("forward", "run", "--out", "out.txt", status=1)
     assert "cannot write" in refusal("export", "run", "--out", "tiny.py/out.pt", status=1)
     assert "checkpoint" in refusal("export", ".", "--out", "out.pt", status=1)
 
@@ -166,3 +169,84 @@ def test_export_loads_strictly_with_tied_weights(out):
     engine("export", "run", "--out", out)
     model.load_state_dict(load(out))
     assert_same_weights(model, weights("run"))
+
+
+def test_text_is_written_for_outside_scorers_and_test_data_only_when_named():
+    code = """
+    def recipe():
+        held_out = [{"x": torch.ones(2, 3), "seq_tag": tag} for tag in ("utt 1", "utt2")]
+        words = lambda model, batch: {"words": ["grüß\\ngott", ""], "y": model(batch["x"])}
+        return base(forward=words, test_data=Batches(held_out))
+    """
+    trained(code)
+    assert "test/" not in Path("run/metrics.jsonl").read_text() and list(scores("run")) == ["dev/loss"]
+    assert list(scores("run", "--data", "test")) == ["test/loss"]
+    assert "one word" in engine("forward", "run", "--data", "test", "--out", "hyp.txt").output
+    assert Path("hyp.txt").read_text("utf-8") == "utt_1 grüß gott\nutt2 \n"
+
+
+def test_a_finished_run_is_reopened_by_a_flag_and_knows_its_options():
+    code = """
+    class Enough:
+        name = "enough"
+
+        @hookimpl
+        def report(self, run, event):
+            if (event.kind, run.epoch) == ("epoch", 1):
+                run.finish("lr {lr}, width {width}".format_map(run.settings))
+
+    def recipe(lr: float = 0.01, width: int = 8):
+        return base(lr, width, plugins=[Enough()])
+    """
+    trained(code, "--set", "lr=0.5")
+    assert "has finished: lr 0.5, width 8" in engine("run", "--run-dir", "run").output
+    assert len(checkpoints("run")) == 1
+    engine("run", "--run-dir", "run", "--reopen")
+    assert len(checkpoints("run")) == 2
+
+
+def test_the_recipe_fills_a_folder_which_appears_whole():
+    code = """
+    def export(model, path):
+        (path / "parts").mkdir()
+        (path / "parts/bias.txt").write_text(str(model[0].bias.sum().item()))
+        assert not model.training and "FAIL" not in os.listdir()
+
+    def recipe(): return base(export=export)
+    """
+    trained(code)
+    first, last = (torch.load(path)["model"]["0.bias"].sum().item() for path in checkpoints("run"))
+    Path("FAIL").touch()
+    engine("export", "run", "--out", "out/v1.0", status=1)
+    assert not os.listdir("out")
+    Path("FAIL").unlink()
+    engine("export", "run", "--out", "out/v1.0")
+    assert float(Path("out/v1.0/parts/bias.txt").read_text()) == last
+    Path("out/v1.0/README").touch()
+    assert (
+        "README" in engine("export", "run", "--out", "out/v1.0", "--checkpoint", checkpoints("run")[0]).output
+    )
+    assert float(Path("out/v1.0/parts/bias.txt").read_text()) == first
+    assert sorted(os.listdir("out/v1.0")) == ["README", "parts"]
+
+
+@pytest.mark.slow
+def test_an_average_without_its_frozen_weights_exports_what_from_pretrained_loads():
+    code = """
+    from transformers import GPT2Config, GPT2LMHeadModel
+
+    def recipe():
+        model = GPT2LMHeadModel(GPT2Config(vocab_size=20, n_positions=8, n_embd=8, n_layer=2, n_head=2))
+        model.transformer.h[0].requires_grad_(False)
+        data = [torch.arange(8)[None]]
+        step = lambda model, ids: model(ids, labels=ids)
+        return base(model=model, step=step, train_data=data, eval_data=data)
+    """
+    kind = trained(code, "--set", "checkpoints.frozen=false")["GPT2LMHeadModel"]
+    assert not any(".h.0." in key for key in weights("run"))
+    for out in "model", "model.pt":
+        engine("export", "run", "--checkpoint", "last:2", "--out", out)
+    model, ids = kind.from_pretrained("model"), torch.arange(8)[None]
+    assert_same_weights(model, torch.load("model.pt"))
+    expected = scores("run", "--checkpoint", "last:2")["dev/loss"]
+    assert model(ids, labels=ids).loss.item() == pytest.approx(expected) != scores("run")["dev/loss"]

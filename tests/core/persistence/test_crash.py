@@ -71,11 +71,11 @@ def outcome(run_dir):
     return (state["model"], state["optimizers"][0]["state"]), (state["plugins"], state["counters"], metrics)
 
 
-def kill_once(recipe, run_dir, aim, after, delay, stall):
+def kill_once(recipe, run_dir, flag, aim, after, delay, stall):
     """Start the command and kill it, `delay` seconds after it has saved step `after`. Says where it was."""
     log = run_dir.with_name("log")
     log.write_text("")
-    with launched("run", recipe, *FLAGS, "--run-dir", run_dir, log=log, STALL=str(stall)) as process:
+    with launched("run", recipe, *FLAGS, flag, "--run-dir", run_dir, log=log, STALL=str(stall)) as process:
 
         def said(words):
             return words in log.read_text()
@@ -101,18 +101,20 @@ def kill_once(recipe, run_dir, aim, after, delay, stall):
 
 
 @pytest.mark.timeout(240 + 10 * KILLS)
-def test_sigkill_at_any_moment_changes_nothing(tmp_path):
+@pytest.mark.parametrize("background", [False, True])
+def test_sigkill_at_any_moment_changes_nothing(tmp_path, background):
+    flag = f"--set=checkpoints.background={background}"
     recipe, run_dir = write_recipe(tmp_path, RECIPE), tmp_path / "killed"
     chance, hits = random.Random(0), Counter()
     for kill in range(KILLS):  # one to an epoch, so that they spread over the run on any machine
         aim = ("train", "save", "train", "resume", "train", "save")[kill % 6]
         after = kill * BATCHES + chance.randint(-7, 4)
         delay = chance.uniform(0, 0.002 if aim == "save" else 0.02)
-        hits[kill_once(recipe, run_dir, aim, after, delay, stall=(kill + 1) * BATCHES - 1)] += 1
+        hits[kill_once(recipe, run_dir, flag, aim, after, delay, stall=(kill + 1) * BATCHES - 1)] += 1
 
     killed_at = saved_step(run_dir)
     assert 0 < killed_at < KILLS * BATCHES
-    engine("run", recipe, *FLAGS, "--run-dir", run_dir)
+    engine("run", recipe, *FLAGS, flag, "--run-dir", run_dir)
     engine("run", recipe, *FLAGS, "--run-dir", tmp_path / "whole")
     (tensors, rest), (expected_tensors, expected_rest) = outcome(run_dir), outcome(tmp_path / "whole")
     torch.testing.assert_close(tensors, expected_tensors, rtol=0, atol=0)
