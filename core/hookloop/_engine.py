@@ -160,6 +160,8 @@ class Engine:
         `reopen` goes on with a run that `run.finish` has ended.
         """
         with self.open(reopen=reopen), self._reporting_end("train"), torch.enable_grad():
+            if self._loaded:
+                self._load(self._ranks.on_first(self._whole_checkpoint))
             if reopen:
                 self.run.finished = None
             try:
@@ -173,8 +175,6 @@ class Engine:
 
     def _train(self) -> None:
         run = self.run
-        if self._loaded:
-            self._load(self._ranks.on_first(self._whole_checkpoint))
         if "_evaluator" in vars(self):
             self._evaluator.scored.leave()
         if not run.model.training and not self._trains_in_eval_mode:

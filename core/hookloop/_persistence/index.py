@@ -33,10 +33,10 @@ class Index:
         if position["skips_in_a_row"] and step not in self.suspect:
             self.suspect.append(step)
 
-    def prune(self, steps: list[int]) -> list[int]:
+    def prune(self, steps: list[int], newest: int) -> list[int]:
         """Forget those of the steps that are not to be kept, and return them."""
         policy, sound = self.policy, [step for step in steps if step not in self.suspect]
-        keep = {*steps[-policy.keep_last :], *sound[-policy.keep_last :], *self.best({})}
+        keep = {newest, *steps[-policy.keep_last :], *sound[-policy.keep_last :], *self.best({})}
         keep.update(step for epoch, step in self.epoch_ends.items() if epoch in policy.keep_epochs)
         self.scores = {step: scores for step, scores in self.scores.items() if step in keep}
         self.epoch_ends = {epoch: step for epoch, step in self.epoch_ends.items() if step in keep}

@@ -43,7 +43,7 @@ def locked(run_dir: Path) -> Iterator[None]:
             _held[path] = file
             try:
                 _lock(file)
-            except BlockingIOError:
+            except (BlockingIOError, PermissionError):
                 owner = path.read_text().strip() or "another process"
                 raise EngineError(f"the run directory {run_dir} is in use by {owner}") from None
             except OSError as error:
@@ -58,11 +58,15 @@ def locked(run_dir: Path) -> Iterator[None]:
 def _lock(file: IO[str]) -> None:
     import fcntl  # an engine without a run directory also works where there is none
 
+    def take() -> None:
+        os.lockf(file.fileno(), os.F_TEST, 0)  # the release that wrote format 1 locks in this way
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+
     for _ in range(10):  # `is_locked` holds it for a moment
-        with suppress(BlockingIOError):
-            return fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        with suppress(BlockingIOError, PermissionError):
+            return take()
         time.sleep(0.02)
-    return fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    return take()
 
 
 def is_locked(run_dir: Path) -> bool:

@@ -129,6 +129,7 @@ class RunDirectory(CheckpointStore):
             yield
             self._wait_for_write()
         except BaseException:
+            self._saved = None  # a write may have failed
             with suppress(Exception):  # the first error is the one to read
                 self._finish_write()
             self._point_to_sound_checkpoint()
@@ -162,7 +163,7 @@ class RunDirectory(CheckpointStore):
         if state["position"]["epoch"] in ("cut", "done"):
             self._warn_of_missing_metric(scores or {})
         steps = sorted({*self._steps, step})
-        surplus = self._index.prune(steps)
+        surplus = self._index.prune(steps, step)
         written = self._ranks.on_first(lambda: self._store(state, step, surplus))
         self._steps = [each for each in steps if each not in surplus]
         self._saved, self._saved_at = moment, time.monotonic()
