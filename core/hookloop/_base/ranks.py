@@ -6,6 +6,8 @@ from typing import TypeVar
 
 import torch.distributed as dist
 
+from .errors import EngineError
+
 T = TypeVar("T")
 
 
@@ -26,4 +28,14 @@ class Ranks:
 def is_distributed() -> bool:
     """Whether there is a process group, or a launcher that expects one."""
     launched = int(os.environ.get("WORLD_SIZE", "1")) > 1 and "RANK" in os.environ
-    return dist.is_available() and (dist.is_initialized() or launched)
+    if dist.is_available() and (dist.is_initialized() or launched):
+        return True
+    # Only srun sets the step's count; SLURM_NTASKS is in a batch script too. Under --pty, task 0 is a shell.
+    tasks = os.environ.get("SLURM_STEP_NUM_TASKS", "1")
+    if tasks != "1" and not os.environ.keys() & {"WORLD_SIZE", "SLURM_PTY_PORT"}:
+        raise EngineError(
+            f"srun has started {tasks} tasks, and each would train alone. For one run, start one task a node "
+            "with `srun --ntasks-per-node=1 torchrun ...`, as in docs/ranks.md; "
+            "for separate runs, set WORLD_SIZE=1"
+        )
+    return False

@@ -5,8 +5,10 @@ from __future__ import annotations
 import atexit
 import os
 import pickle
+import re
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from datetime import timedelta
 from typing import Any, TypeVar
 
 import numpy as np
@@ -21,6 +23,7 @@ from .._base.torch_private import select_on_start
 T = TypeVar("T")
 
 _HEADER, _ROOM = 8, 1016  # bytes: a window's messages fit, so that one collective is enough
+_TIMEOUT, _LONGEST = "HOOKLOOP_TIMEOUT_MINUTES", 30_000  # some backends count milliseconds in 32 bits
 
 
 class ProcessGroup(Ranks):
@@ -28,7 +31,10 @@ class ProcessGroup(Ranks):
 
     def __init__(self) -> None:
         self.rank, self.world_size = dist.get_rank(), dist.get_world_size()
-        self._group = None if "gloo" in dist.get_backend() else dist.new_group(backend="gloo")
+        self._group = None
+        if "gloo" not in dist.get_backend():
+            with _connecting():
+                self._group = dist.new_group(backend="gloo", timeout=_timeout())
 
     def gather(self, value: T) -> list[T]:
         message = pickle.dumps(value)
@@ -60,13 +66,48 @@ class ProcessGroup(Ranks):
 
 @contextmanager
 def collective_errors() -> Iterator[None]:
-    """A collective fails when a peer has died. That peer's error is the one to read."""
+    """Say why a collective has failed, in the backend's words too."""
+    try:
+        yield
+    except torch.OutOfMemoryError:
+        raise
+    except RuntimeError as error:
+        said, rank = _gist(error), dist.get_rank()
+        if re.search(r"(?i)timed? ?out", said):
+            problem = (
+                f"rank {rank} waited too long for another rank; if that one is only slow, raise {_TIMEOUT}"
+            )
+        elif re.search(r"(?i)(closed|reset) by peer|broken pipe|remote process exited", said):
+            problem = f"rank {rank} lost contact with another rank; see that rank's error"
+        else:
+            problem = f"a collective failed on rank {rank}"
+        raise EngineError(f"{problem}\n{said}") from error
+
+
+@contextmanager
+def _connecting() -> Iterator[None]:
     try:
         yield
     except RuntimeError as error:
-        raise EngineError(
-            f"rank {dist.get_rank()} lost contact with another rank; see that rank's error"
-        ) from error
+        advice = (
+            "Gloo, which carries the ranks' messages beside NCCL too, listens at the address of the host's "
+            "name. On nodes with several interfaces, set GLOO_SOCKET_IFNAME to one that all of them reach"
+            if "gloo" in str(error).lower()
+            else "Check that every rank has started, and can reach MASTER_ADDR at MASTER_PORT"
+        )
+        raise EngineError(f"the ranks could not connect. {advice}\n{_gist(error)}") from error
+
+
+def _gist(error: Exception) -> str:
+    return str(error).partition("\nException raised from")[0].strip()  # what follows is a C++ stack
+
+
+def _timeout() -> timedelta:
+    text = os.environ.get(_TIMEOUT) or "30"
+    with suppress(ValueError):
+        if 0 < float(text) <= _LONGEST:
+            return timedelta(minutes=float(text))
+    raise EngineError(f"{_TIMEOUT} must be a number above 0 and at most {_LONGEST}, not {text!r}")
 
 
 def join(device: torch.device) -> Ranks:
@@ -83,10 +124,13 @@ def join(device: torch.device) -> Ranks:
 
 
 def _initialize(backend: str) -> None:
-    store, rank, world_size = next(dist.rendezvous("env://"))  # type: ignore[attr-defined]
+    timeout = _timeout()
+    with _connecting():
+        store, rank, world_size = next(dist.rendezvous("env://", timeout=timeout))  # type: ignore[attr-defined]
     # torchrun's store outlives a restart, and still holds the addresses of the dead workers.
     attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
     store = dist.PrefixStore(f"hookloop/{attempt}", store)  # type: ignore[attr-defined]
-    dist.init_process_group(backend, store=store, rank=rank, world_size=world_size)
+    with _connecting():
+        dist.init_process_group(backend, store=store, rank=rank, world_size=world_size, timeout=timeout)
     if backend == "gloo":  # its threads can abort an exiting process; NCCL's could wait for a dead peer
         atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())

@@ -26,6 +26,13 @@ SIGNALS = [getattr(signal, name) for name in ("SIGTERM", "SIGINT", "SIGUSR1") if
 _FIRST_STEP_SECONDS = 2
 
 
+def left_in_slurm_job(since: float) -> float | None:
+    """Seconds from the monotonic time `since` to the job's end. An end that has passed was put off."""
+    end = os.environ.get("SLURM_JOB_END_TIME", "")
+    left = float(end) - time.time() if end.isdecimal() else 0
+    return left + time.monotonic() - since if left > 0 else None
+
+
 class Stop:
     """Why the run should stop. While `patient` is false there is nothing to save, and a signal just exits."""
 

@@ -24,7 +24,7 @@ from ._console import BadSetting, hear_all_ranks, logger, world_size
 from ._job import Build, Job, settings_of, start, with_flags
 from ._log_file import LogFile, with_log_file
 from ._output import writing
-from ._signals import Stop
+from ._signals import Stop, left_in_slurm_job
 from ._starts import Start
 from ._trace import Timings
 
@@ -82,6 +82,7 @@ def run(
         return
 
     # The margin is for the last window and the save.
+    limit = limit or left_in_slurm_job(began)
     stop = Stop(math.inf if limit is None else began + limit - min(limit / 20, 120))
     ranks = join_ranks(job) if world_size() > 1 else None  # until then, a signal may as well end the job
     stop.patient = ranks is not None

@@ -5,6 +5,7 @@ import shlex
 import signal
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -154,3 +155,13 @@ def test_a_signal_during_forward_leaves_no_file(tmp_path):
     with launched("forward", tmp_path / "run", "--out", out, log=tmp_path / "log") as process:
         process.join(120)
         assert process.exitcode == 143 and not os.listdir(out.parent)
+
+
+def test_the_end_of_a_slurm_job_is_the_time_limit(recipe, whole, tmp_path, monkeypatch):
+    monkeypatch.setenv("SLURM_JOB_END_TIME", str(int(time.time()) + 2))
+    monkeypatch.setenv("SLOW", "0.15")
+    assert "stopped by the time limit" in engine("run", recipe, "--run-dir", tmp_path, status=143).stderr
+    monkeypatch.delenv("SLOW")
+    monkeypatch.setenv("SLURM_JOB_END_TIME", "1000")  # it has passed, so the job was given longer
+    engine("run", recipe, "--run-dir", tmp_path)
+    assert_same_weights(weights(tmp_path), whole)
