@@ -158,7 +158,11 @@ def test_progress_is_on_unless_dropped():
         ("--set model=big", 2, "give it in the recipe"),
         ("--set seed=1", 2, "--seed"),
         ("--set lr", 2, "KEY=VALUE"),
-        ("--set zzz=1", 2, "choose from accumulate, epochs, eval_every, lr, max_updates, on_nonfinite, pl"),
+        (
+            "--set zzz=1",
+            2,
+            "choose from accumulate, epochs, eval_every, lr, max_updates, monitor, monitor_mode, on_",
+        ),
         ("--set optimizer=sgd", 2, "give it in the recipe"),
         ("--max-updates 3", 2, "--set max_updates=VALUE"),
         ("--plugins amp", 2, "--plugin"),
