@@ -17,6 +17,7 @@ NAMES = (
     "tiny",
     "transformer",
     "cmudict",
+    "paragraphs",
     "precision",
     "scaling",
     "checkpoint",

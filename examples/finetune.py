@@ -1,4 +1,4 @@
-"""Fine-tuning a pretrained language model, with an ordinary DataLoader and accumulation by tokens.
+"""Fine-tuning a pretrained language model, with an ordinary DataLoader whose padding is cut away.
 
     pip install transformers
     apt-get install asterisk-core-sounds-en
@@ -43,8 +43,8 @@ def collate(tokenizer: Any, lines: list[str]) -> Any:
 def step(model: nn.Module, batch: Any) -> Mean:
     real = batch["attention_mask"][:, 1:].bool()
     logits = model(**batch).logits[:, :-1][real]
-    # The model's own loss is a mean over one batch, which would make a token of a short batch weigh more.
-    # Given the sum and the count, the engine divides once, by the tokens of the whole window.
+    # The model's own loss is a mean over one call, which would make a token of a short piece weigh more.
+    # Given the sum and the count, the engine divides once, by the tokens of all a batch's pieces.
     total = nn.functional.cross_entropy(logits.float(), batch["input_ids"][:, 1:][real], reduction="sum")
     return Mean(total, real.sum())
 
@@ -55,15 +55,14 @@ def recipe(
     train, dev = load(path)
     tokenizer = AutoTokenizer.from_pretrained(pretrained, padding_side="right")
     tokenizer.pad_token = tokenizer.eos_token
-    loader: Any = partial(DataLoader, batch_size=4, collate_fn=partial(collate, tokenizer))
+    loader: Any = partial(DataLoader, batch_size=16, collate_fn=partial(collate, tokenizer))
     return Recipe(
         model=AutoModelForCausalLM.from_pretrained(pretrained, use_cache=False),
         step=step,
         train_data=loader(train, shuffle=True),
         eval_data=loader(dev),
         epochs=epochs,
-        accumulate=4,
         optimizer=lambda model: torch.optim.AdamW(model.parameters(), lr, weight_decay=0.01, fused=True),
         schedule=PiecewiseLinear({0: 0.1, epochs / 10: 1.0, epochs: 0.01}),
-        plugins=["progress", GradClip(norm=1.0)],
+        plugins=["microbatch", "progress", GradClip(norm=1.0)],
     )

@@ -32,5 +32,6 @@ CHECKS = [
     Check("memory", "-m benchmarks.gpu.memory {device}", 60),
     Check("ranks", "-m benchmarks.gpu.ranks {device}", 90),
     Check("precision", "-m benchmarks precision --device {device}", 150),
+    Check("microbatch", "-m benchmarks.paragraphs {device}", 60),
     Check("tests", f"{_PYTEST} -m cuda {_test_files()}", 400),
 ]

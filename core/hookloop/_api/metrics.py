@@ -115,7 +115,7 @@ def interpret(result: Any, warn: Callable[[str], None], weight: float = 1) -> tu
             count = detached(scalar(value.count, f"the count of the step function's {key}"))
             if not isinstance(count, Tensor) and not count >= 0:
                 raise EngineError(f"the count of the step function's {key} must be 0 or more, not {count}")
-        elif key == "loss" or (_is_scalar(value) and key != "logits"):  # those of a batch of one
+        elif key == "loss" or is_metric(key, value):
             total, count = scalar(value, f"the step function's {key}"), weight
             total = total if weight == 1 else total * weight
         else:
@@ -131,9 +131,10 @@ def interpret(result: Any, warn: Callable[[str], None], weight: float = 1) -> tu
     return loss, sums
 
 
-def _is_scalar(value: Any) -> bool:
+def is_metric(key: Any, value: Any) -> bool:
+    """Whether a value in a step's result is a bare scalar."""
     if isinstance(value, Tensor):
-        return value.numel() == 1
+        return value.numel() == 1 and key != "logits"  # those of a batch of one
     return isinstance(value, Real) or (
         isinstance(value, np.ndarray | np.generic) and value.size == 1 and value.dtype.kind in "biuf"
     )

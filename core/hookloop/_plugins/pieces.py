@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._api.metrics import interpret
+from .._api.metrics import interpret, is_metric
 from .._api.recipe import Mean
 from .._api.run import Run, Step
 from .._api.step_log import StepLog
@@ -121,6 +121,15 @@ class Cutter:
         with self._cleanup:
             both, first, second = (self.evaluate((rows, {}), size) for rows in ([0, 1], [0], [1]))
         return both is not None and first is not None and second is not None and _adds_up(both, first, second)
+
+
+def require_weighable(run: Run, result: Any) -> None:
+    """For the result of a piece in training."""
+    given = result if isinstance(result, Mapping) else {"loss": result}
+    if given.get("loss") is not None and not isinstance(given["loss"], Mean):
+        raise EngineError("the pieces of a batch are weighed by their counts, so the loss must be a Mean")
+    if bare := [key for key, value in given.items() if is_metric(key, value)]:
+        run._warn_once(f"{bare} of a batch is the average over its pieces; return a Mean to have it exact")
 
 
 def _has_rows(leaf: Any) -> bool:

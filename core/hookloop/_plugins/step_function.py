@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import re
 import traceback
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from types import GeneratorType
 from typing import TYPE_CHECKING, Any
 
 import torch
 
-from .._api.recipe import Mean
 from .._api.run import Run, Step
 from .._base.containers import describe
 from .._base.errors import EngineError
@@ -54,8 +53,10 @@ class StepCall:
         turn: tuple[str | None, Any] | None = call_in_context(
             self._advance, self._run, self._plugins, self.step
         )
-        if self.weight != 1 and turn and self.step.mode == "train":
-            _require_mean(turn[1])
+        if self.piece and self.weight != 1 and turn:
+            from .pieces import require_weighable
+
+            require_weighable(self._run, turn[1])
         return turn or (END if self._turns else None, None)
 
     def _advance(self, model: Any, batch: Any) -> tuple[str | None, Any] | None:
@@ -74,12 +75,6 @@ class StepCall:
             yield turn
             if turn[0] is None:
                 return
-
-
-def _require_mean(result: Any) -> None:
-    loss = result.get("loss") if isinstance(result, Mapping) else result
-    if loss is not None and not isinstance(loss, Mean):
-        raise EngineError("the pieces of a batch are weighed by their counts, so the loss must be a Mean")
 
 
 def is_out_of_memory(error: BaseException) -> bool:

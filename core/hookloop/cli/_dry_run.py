@@ -24,10 +24,12 @@ from .._engine import Engine
 from .._optim.schedule import Schedule
 from .._plugins.manager import Trace
 from ..data import Batches
+from ._accounts import describe_data
 from ._console import warnings_only
 from ._job import Build
 
 _SCAN_SECONDS = 10
+_WASTEFUL = 0.3  # the share of padding from which cutting batches pays
 _CURVE_UPDATES = 1_000_000
 _TRIAL_UPDATES = 2  # only the second forward has the optimizer's state beside it in memory
 _TRIAL_WINDOWS = 30  # a loss scaler may skip the first few
@@ -64,7 +66,7 @@ class _Calls:
 def _lines(engine: Engine, calls: _Calls) -> Iterator[tuple[str, str]]:
     run, recipe = engine.run, engine.run.recipe
     data = recipe.train_data
-    parameters = list(run.model.parameters())
+    parameters = [p for p in run.model.parameters() if not torch.nn.parameter.is_lazy(p)]
     total, trained = sum(p.numel() for p in parameters), sum(p.numel() for p in parameters if p.requires_grad)
     megabytes = sum(p.nbytes for p in parameters) / 1e6
     yield "device", f"{run.device}" + f", {run.world_size} ranks" * (run.world_size > 1)
@@ -77,22 +79,14 @@ def _lines(engine: Engine, calls: _Calls) -> Iterator[tuple[str, str]]:
     steps = None if batches is None else math.ceil(batches / recipe.accumulate)
     yield "steps per epoch", "unknown" if steps is None else f"{batches:,} batches, {steps:,} updates"
     for name, each in {"train": data, **eval_sets(recipe)}.items():
-        yield f"{name} data", _accounts(each)
+        text, padding = describe_data(each)
+        yield f"{name} data", text
+        if name == "train" and padding >= _WASTEFUL and not any(p == "split_batch" for p, _ in calls.all):
+            yield "", "--plugin microbatch would spare most of that padding, and give the same updates"
     yield from _curve(run, steps)
     yield from _hooks(calls.all)
     yield "largest batch", f"{where}: {containers.describe(largest)}"
     yield "trial", _trial(engine, largest)
-
-
-def _accounts(data: Any) -> str:
-    batches = length(data)
-    if not isinstance(data, Batches) or (batches is None and not data.accounts()["batches"]):
-        return (
-            f"{'an unknown number of' if batches is None else f'{batches:,}'} batches; padding is not known"
-        )
-    text = "{sequences:,} sequences in {batches:,} batches, {padding:.1%} padding, {filtered:,} filtered, "
-    text += "{oversize:,} oversize" + " (of what was read)" * (batches is None)
-    return text.format(**data.accounts())
 
 
 def _largest(data: Any) -> tuple[Any, str]:

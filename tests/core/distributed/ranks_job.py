@@ -16,6 +16,7 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader, DistributedSampler
 
 import gan
+import padded
 from hookloop import Engine, EngineError, Mean, PiecewiseLinear, Recipe, hookimpl
 from hookloop.data import Batches
 from hookloop_amp import Amp
@@ -94,6 +95,30 @@ def turns():
         engine = Engine(gan.recipe(gan.build(dropout=0), mine, 2), device="cpu")
         engine.train()
         found.append((engine.run.model.state_dict(), engine.run.updates, engine.run.skipped))
+    return found
+
+
+def micro_batches():
+    """Rank 1 has the long sequences, and the memory that runs out."""
+    found = {}
+    short = [item for item in padded.ITEMS if len(item["text"]) < 40]
+    whole, small, last = map(padded.batch_of, [padded.ITEMS, short, padded.ITEMS[0:6:5]])
+    cases = {"last backward": [small, last], "early backward": [whole, whole], "forward": [whole, small]}
+    for name, mine in cases.items():
+        runs = []
+        for room, plugins in (400, ["microbatch"]), (math.inf, []):
+            model = padded.Language(room if RANK == 1 else math.inf, name.split()[-1])
+            engine = padded.train(
+                model, *plugins, train_data=mine * 2 if RANK == 1 else [small] * (2 + RANK // 2)
+            )
+            runs.append((model.state_dict(), engine.history, engine.state_dict()["plugins"]))
+        found[name] = runs
+    try:
+        padded.train(
+            padded.Language(100 if RANK == 1 else math.inf, "backward"), "microbatch", train_data=[last]
+        )
+    except EngineError as error:
+        found["hopeless"] = str(error)
     return found
 
 

@@ -17,7 +17,7 @@ from tests.core.distributed import ranks_job
 
 pytestmark = pytest.mark.slow
 
-CASES = "routes turns resumed resumed_loader thawed calibrated dropout skips spoiled"
+CASES = "routes turns micro_batches resumed resumed_loader thawed calibrated dropout skips spoiled"
 CASES += " inference collectives warnings refusals"
 
 
@@ -79,6 +79,18 @@ def test_turns_on_uneven_ranks_give_what_one_process_does(job):
         for weights, *numbers in found:
             assert_same_weights(weights, found[0][0])
             assert tuple(numbers) == counters
+
+
+@pytest.mark.parametrize("place", ["forward", "early backward", "last backward"])
+def test_ranks_that_cut_differently_recover_together_when_one_runs_out_of_memory(job, place):
+    for (weights, history, _), (expected, expected_history, _) in (rank[place] for rank in job.micro_batches):
+        torch.testing.assert_close(weights, expected)
+        assert history == [pytest.approx(epoch) for epoch in expected_history]
+    assert job.micro_batches[1][place][0][2]["microbatch"] == {"limit": 300}
+
+
+def test_memory_that_no_cut_is_enough_for_ends_all_ranks(job):
+    assert all("cannot cut further" in rank["hopeless"] for rank in job.micro_batches)
 
 
 def test_with_every_plugin_replicas_stay_equal_and_each_resume_is_exact(job):

@@ -156,3 +156,23 @@ def test_a_sampler_that_repeats_items_gets_one_warning(caplog, size, warnings):
     engine = Engine(Recipe(model=network(), step=cross_entropy), device="cpu")
     assert engine.evaluate(loader) == engine.evaluate(loader)
     assert caplog.text.count("gives 102 items for 101") == len(caplog.records) == warnings
+
+
+@pytest.mark.parametrize("number", [8, torch.tensor(8)])
+def test_a_split_for_memory_never_counts_a_number_of_the_whole_batch_twice(number):
+    def evaluate(loss):
+        def step(model, batch):
+            if len(batch["x"]) > 2:
+                raise torch.OutOfMemoryError("a made-up lack of memory")
+            return loss(batch["x"].sum(), batch)
+
+        engine = Engine(Recipe(model=nn.Linear(1, 1), step=step), device="cpu")
+        return engine.evaluate([{"x": torch.ones(8), "ntokens": number, "rate": 2}])["loss"]
+
+    assert evaluate(lambda total, batch: Mean(total * batch["rate"], len(batch["x"]))) == 2
+    for loss in (
+        (lambda total, batch: Mean(total, batch["ntokens"])),
+        (lambda total, batch: total / batch["ntokens"]),
+    ):
+        with pytest.raises(torch.OutOfMemoryError, match="halves would not add up"):
+            evaluate(loss)

@@ -1,0 +1,135 @@
+"""Finding a batch's lengths, and which of its tensors have nothing but padding beyond them."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Collection, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from hookloop import map_tensors
+
+Piece = tuple[list[int], dict[str, int]]
+Lengths = NDArray[np.int64]
+
+_MASK = "attention_mask"
+# What the mask is about, by Hugging Face's convention. Their padding need not be one value.
+_MASKED = {"input_ids", "inputs_embeds", "input_values", "input_features", "token_type_ids", "position_ids"}
+_USUAL_PADDING = (0, -100)
+_NO_COINCIDENCE = 16  # so many equal values at just the padded places are padding, whatever the value
+
+
+class Padding:
+    """Of one batch. It is read from the host's copy."""
+
+    def __init__(self, batch: Any, on_host: Callable[[Tensor], Tensor], trim: Collection[str], seq2seq: bool):
+        self._on_host, self._trim = on_host, trim
+        self._tensors = {key: part for key, part in _parts(batch).items() if isinstance(part, Tensor)}
+        self._seq2seq = seq2seq or any(str(key).startswith("decoder_") for key in self._tensors)
+        self._sources = self._find_lengths()
+        if self._sources:
+            self.size = len(next(iter(self._sources.values())))
+        else:
+            sizes: set[int] = set()
+            map_tensors(lambda tensor: sizes.update(tensor.shape[:1]), batch)
+            self.size = sizes.pop() if len(sizes) == 1 else 0
+        self.widths = {key: self._tensors[key].shape[1] for key in self._sources}
+        self.width = max(self.widths.values(), default=1)
+
+    def _find_lengths(self) -> dict[str, Lengths]:
+        found = {}
+        for key, tensor in self._tensors.items():
+            given = self._tensors.get(f"{key}_len")
+            if key == _MASK and tensor.ndim == 2 and tensor.numel():
+                real = (self._on_host(tensor) != 0).numpy()
+                lengths = (real * np.arange(1, real.shape[1] + 1)).max(1)  # padding on the left stays
+            elif given is not None and tensor.ndim > 1 and given.shape == tensor.shape[:1] and len(given):
+                if given.is_floating_point():  # shares of the width, as SpeechBrain has them
+                    continue
+                lengths = self._on_host(given).numpy()
+            else:
+                continue
+            if lengths.max() <= tensor.shape[1]:
+                found[key] = lengths.astype(np.int64).clip(1)
+        return found if len({len(lengths) for lengths in found.values()}) == 1 else {}
+
+    @property
+    def has_lengths(self) -> bool:
+        return bool(self._sources)
+
+    @property
+    def least_frames(self) -> int:
+        """What the batch would come to if all that may be padding were."""
+        return int(np.max(list(self._sources.values()), axis=0).sum()) if self._sources else self.size
+
+    @functools.cached_property
+    def lengths(self) -> Lengths:
+        """For each row, the most that any tensor needs."""
+        needs = [self._trimmed.get(key, np.full(self.size, width)) for key, width in self.widths.items()]
+        longest: Lengths = np.max([np.ones(self.size, np.int64), *needs], axis=0)
+        return longest
+
+    def whole(self, rows: list[int]) -> Piece:
+        return rows, self.widths
+
+    def piece(self, rows: list[int]) -> Piece:
+        return rows, self.widths | {key: int(lengths[rows].max()) for key, lengths in self._trimmed.items()}
+
+    @property
+    def untrimmed(self) -> list[str]:
+        """Tensors that are as wide as one that is trimmed, and hold more than padding beyond its lengths."""
+        shapes = {self._tensors[key].shape[:2] for key in self._trimmed}
+        return [
+            key
+            for key, each in self._tensors.items()
+            if each.shape[:2] in shapes and key not in self._trimmed
+        ]
+
+    @functools.cached_property
+    def _trimmed(self) -> dict[str, Lengths]:
+        trimmed: dict[str, Lengths] = {}
+        for source, lengths in sorted(self._sources.items(), key=lambda pair: pair[1].sum()):
+            shape = self._tensors[source].shape[:2]
+            others = [key for key, each in self._tensors.items() if each.shape[:2] == shape]
+            others = [key for key in others if key not in self._sources and key not in trimmed]
+            along = [key for key in others if self._goes_with(key, source)]
+            if source == _MASK:
+                certain = bool(along)  # or it masks another axis, as Whisper's does
+            else:
+                certain = lengths.max() == shape[1] or self._is_padded(source, lengths)
+            if certain:
+                trimmed |= dict.fromkeys([source, *along], lengths)
+        return trimmed
+
+    def _goes_with(self, key: str, source: str) -> bool:
+        if key in self._trim or (source == _MASK and key in _MASKED):
+            return True
+        if self._seq2seq and (key == "labels" or str(key).startswith("decoder_")):
+            return False
+        return self._is_padded(key, self._sources[source], like="input_ids" if source == _MASK else source)
+
+    def _is_padded(self, key: str, lengths: Lengths, like: str = "") -> bool:
+        """Whether it holds one value beyond the lengths, and that is plausibly padding."""
+        tensor = self._on_host(self._tensors[key])
+        beyond = torch.from_numpy(np.arange(tensor.shape[1]) >= lengths[:, None])
+        values = tensor[beyond].flatten()
+        if not len(values) or (values[0].item() in _USUAL_PADDING and (values == values[0]).all()):
+            return True
+        original = self._tensors.get(like)
+        if original is not None and torch.equal(
+            tensor, self._on_host(original)
+        ):  # labels that copy the input
+            return True
+        enough = int(beyond.sum()) >= _NO_COINCIDENCE
+        return enough and bool((values == values[0]).all()) and not (tensor == values[0]).all()
+
+
+def _parts(batch: Any) -> Mapping[Any, Any]:
+    if isinstance(batch, Mapping):
+        return batch
+    if dataclasses.is_dataclass(batch):
+        return {field.name: getattr(batch, field.name, None) for field in dataclasses.fields(batch)}
+    return batch._asdict() if isinstance(batch, tuple) and hasattr(batch, "_asdict") else {}

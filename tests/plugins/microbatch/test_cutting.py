@@ -1,0 +1,152 @@
+"""Where a batch is cut, and that nothing but padding is trimmed."""
+
+import itertools
+import math
+import random
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+from hookloop import Engine, Mean, Recipe
+from hookloop_microbatch import Microbatch
+from hookloop_microbatch._plan import cheapest
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_no_partition_at_all_is_cheaper(seed):
+    draw = random.Random(seed)
+    lengths = np.array([draw.randint(1, 60) for _ in range(draw.randint(1, 6))])
+    overhead, max_frames, max_seqs = (
+        draw.choice([0, 10, 50]),
+        draw.choice([math.inf, 50]),
+        draw.choice([2, 9]),
+    )
+
+    def cost(pieces):
+        sizes = [(len(rows), len(rows) * lengths[rows].max()) for rows in pieces]
+        allowed = all(rows == 1 or (rows <= max_seqs and frames <= max_frames) for rows, frames in sizes)
+        return sum(overhead + frames for _, frames in sizes) if allowed else math.inf
+
+    labelings = itertools.product(*(range(row + 1) for row in range(len(lengths))))
+    every = ([np.flatnonzero(np.array(labels) == each) for each in set(labels)] for labels in labelings)
+    found = cheapest(lengths, overhead, max_frames, max_seqs)
+    assert sorted(itertools.chain(*found)) == list(range(len(lengths)))
+    assert cost(found) == min(map(cost, every))
+
+
+def pieces_of(batch):
+    pieces = []
+
+    def step(model, batch):
+        if model.training:
+            pieces.append(batch)
+        return Mean(model.weight.sum() * len(batch["row"]), len(batch["row"]))
+
+    recipe = Recipe(model=nn.Linear(1, 1), step=step, train_data=[batch | {"row": torch.arange(3)}])
+    Engine(recipe, plugins=[Microbatch(overhead=0)], device="cpu").train()
+    return pieces
+
+
+MASK = (torch.arange(30) < torch.tensor([[2], [30], [5]])).long()
+IDS = torch.arange(1, 91).view(3, 30).where(MASK.bool(), 77)
+FULL, TRIMMED = [30, 30, 30], [30, 5, 2]
+
+
+@pytest.mark.parametrize(
+    ("tensor", "widths"),
+    [
+        (IDS.where(MASK.bool(), -100), TRIMMED),
+        (IDS.clone(), TRIMMED),
+        (IDS.where(MASK.bool(), 255), TRIMMED),
+        (MASK[..., None] * torch.ones(4), TRIMMED),
+        (IDS.where(MASK.bool(), -100).roll(1, 0), FULL),
+        (torch.randn(3, 30), FULL),
+        (torch.ones(3, 30), FULL),
+    ],
+    ids=["labels", "a copy", "another padding", "features", "a translation", "a vector", "a constant"],
+)
+def test_a_tensor_as_wide_as_the_mask_is_trimmed_only_if_that_is_padding(tensor, widths):
+    positions = torch.arange(30).expand(3, 30)
+    pieces = pieces_of({"input_ids": IDS, "attention_mask": MASK, "position_ids": positions, "other": tensor})
+    for key in "input_ids", "attention_mask", "position_ids":
+        assert [piece[key].shape[1] for piece in pieces] == TRIMMED
+    for piece, width in zip(pieces, widths, strict=True):
+        assert torch.equal(piece["other"], tensor[piece["row"], :width]) and piece["other"].is_contiguous()
+
+
+def test_padding_on_the_left_and_a_mask_of_another_axis_are_left_alone():
+    (left,) = pieces_of({"input_ids": IDS.flip(1), "attention_mask": MASK.flip(1)})
+    (whisper,) = pieces_of({"input_features": torch.randn(3, 8, 30), "attention_mask": MASK})
+    assert left["attention_mask"].shape == whisper["attention_mask"].shape == (3, 30)
+
+
+def test_lengths_of_another_axis_are_no_reason_to_trim():
+    (piece,) = pieces_of({"mel": torch.randn(3, 80, 30), "mel_len": MASK.sum(1)})
+    assert piece["mel"].shape == (3, 80, 30)
+
+
+def test_each_key_goes_by_its_own_lengths_and_what_goes_by_sequence_is_cut_along():
+    batch = {
+        "audio": IDS * MASK,
+        "audio_len": MASK.sum(1),
+        "text": torch.tensor([[1, 0, 0], [1, 2, 0], [1, 2, 3]]),
+        "text_len": torch.tensor([1, 2, 3]),
+        "seq_tag": ["a", "b", "c"],
+        "raw": [torch.ones(n) for n in (1, 2, 4)],
+        "shared": torch.ones(7),
+        "num_seqs": 9,
+    }
+    found = [
+        (
+            p["seq_tag"],
+            p["audio"].shape[1],
+            p["text"].tolist(),
+            len(p["raw"][0]),
+            len(p["shared"]),
+            p["num_seqs"],
+        )
+        for p in pieces_of(batch)
+    ]
+    assert found == [
+        (["b"], 30, [[1, 2]], 2, 7, 9),
+        (["c"], 5, [[1, 2, 3]], 4, 7, 9),
+        (["a"], 2, [[1]], 1, 7, 9),
+    ]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["causal", "translation"])
+def test_hugging_face_models_get_the_whole_batchs_gradient(kind):
+    transformers = pytest.importorskip("transformers")
+    labels = IDS.where(MASK.bool(), -100) if kind == "causal" else IDS.where(MASK.bool(), -100).roll(1, 0)
+    batch = transformers.BatchEncoding({"input_ids": IDS, "attention_mask": MASK, "labels": labels})
+
+    def step(model, batch):
+        count = (batch["labels"][:, int(kind == "causal") :] != -100).sum()
+        return Mean(model(**batch).loss * count, count)
+
+    def train(*plugins):
+        torch.manual_seed(0)
+        if kind == "causal":
+            config = transformers.GPT2Config(vocab_size=99, n_embd=16, n_layer=1, n_head=2)
+            config.resid_pdrop = config.embd_pdrop = config.attn_pdrop = 0.0
+            model = transformers.GPT2LMHeadModel(config)
+        else:
+            sizes = {"vocab_size": 99, "d_model": 16, "d_ff": 16, "num_layers": 1, "d_kv": 4}
+            config = transformers.T5Config(**sizes, dropout_rate=0.0, decoder_start_token_id=0)
+            model = transformers.T5ForConditionalGeneration(config)
+        widths = []
+        model.register_forward_pre_hook(
+            lambda _, __, given: widths.append(given["input_ids"].shape[1]), with_kwargs=True
+        )
+        recipe = Recipe(
+            model=model, step=step, optimizer=torch.optim.SGD(model.parameters(), 1.0), train_data=[batch]
+        )
+        Engine(recipe, plugins=plugins, device="cpu").train()
+        return model.state_dict(), widths
+
+    (cut, widths), (whole, _) = train(Microbatch(overhead=0)), train()
+    torch.testing.assert_close(cut, whole)
+    assert widths[-3:] == TRIMMED
