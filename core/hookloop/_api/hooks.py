@@ -96,6 +96,7 @@ def optimizer_step(run: Run, step: Step, optimizer: Optimizer, closure: Callable
     One plugin may own this hook, and any number may wrap it. Without an owner it is
     `optimizer.step()`, with the closure for an optimizer that requires one. The closure's first
     call returns the loss whose gradients are already there; each later call runs the window again.
+    For an optimizer that requires a closure, other than LBFGS, so does the first.
     """
 
 

@@ -80,7 +80,7 @@ def _compare(
         rough = key.rpartition("/")[2] != "loss" and off <= 1 and float(mean.total).is_integer()
         if miscounted or not (off <= precision.tolerance * scale or rough):
             raise EngineError(
-                f"microbatch: the pieces of a batch give {key} a total of {total:.6g} over {count:g}, and the "
+                f"microbatch: a batch's pieces give {key} a total of {total:.6g} over {count:g}, and the "
                 f"whole batch {mean.total:.6g} over {mean.count:g}. The step couples its sequences, as a "
                 "contrastive loss does, or reads the padding; mask that, or train without this plugin"
             )
