@@ -51,6 +51,6 @@ $(VENV)/.project: $(VENV)/.backend pyproject.toml
 	$(INSTALL) --no-build-isolation --editable .
 	touch $@
 
-$(VENV)/.dev: $(VENV)/.backend pyproject.toml requirements/dev.txt examples/hookloop-ema/pyproject.toml
+$(VENV)/.dev: $(VENV)/.backend pyproject.toml requirements/dev.txt examples/hookloop-lookahead/pyproject.toml
 	$(INSTALL) --no-build-isolation --requirement requirements/dev.txt
 	touch $@ $(VENV)/.project

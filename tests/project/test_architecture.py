@@ -48,10 +48,10 @@ def is_private(name):
 
 def is_public(name):
     """Whether a dotted name leads through the `__all__` of one of our packages."""
-    modules = [*PUBLIC_MODULES, *(plugin.name for plugin in PLUGINS), "hookloop_ema"]
+    modules = [*PUBLIC_MODULES, *(plugin.name for plugin in PLUGINS), "hookloop_lookahead"]
     module = max((each for each in modules if f"{name}.".startswith(f"{each}.")), key=len)
     rest = name.removeprefix(module).split(".")[1:]
-    if module == "hookloop_ema":  # one file, which needs no __all__
+    if module == "hookloop_lookahead":  # one file, which needs no __all__
         return not any(map(is_private, rest))
     return not rest or rest[0] in importlib.import_module(module).__all__
 

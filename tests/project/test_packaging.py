@@ -18,7 +18,7 @@ from sandbox import Sandbox, call
 REPOSITORY = Path(__file__).parents[2]
 PLUGINS = sorted(path.parent.name for path in REPOSITORY.glob("plugins/*/pyproject.toml"))
 PARTS = {"hookloop": "core"} | {f"hookloop-{name}": f"plugins/{name}" for name in PLUGINS}
-EXAMPLE = "examples/hookloop-ema"
+EXAMPLE = "examples/hookloop-lookahead"
 
 
 def settings(folder):
@@ -163,7 +163,24 @@ def test_the_root_satisfies_a_third_party(sandbox, source, wheels):
     assert sandbox.distributions()["hookloop"].version == project(".")["version"]
     # The root is installed without its extras, and the list must not mind that.
     listed = sandbox.engine("plugins").split()
-    assert {"ema", *project(".")["entry-points"]["hookloop"]} <= set(listed)
+    assert {"lookahead", *project(".")["entry-points"]["hookloop"]} <= set(listed)
+
+
+@pytest.mark.slow
+def test_the_root_names_the_extra_that_a_tracker_needs(sandbox, wheels):
+    sandbox.lend(needs("."))
+    sandbox.install(wheels["."])
+    code = """if True:
+        import os, torch, hookloop
+        recipe = hookloop.Recipe(model=torch.nn.Linear(1, 1), step=lambda model, batch: None)
+        for name in ("mlflow", "wandb"):
+            os.mkdir(name)  # a folder of runs, which Python would import
+            try:
+                hookloop.Engine(recipe, plugins=[name])
+            except hookloop.EngineError as error:
+                print(error)"""
+    output = sandbox.python(code)
+    assert "extra [mlflow]" in output and "extra [wandb]" in output
 
 
 @pytest.mark.slow
@@ -235,9 +252,10 @@ def test_the_root_is_the_sum_of_the_parts():
             points.setdefault(group, {}).update(targets)
     assert root["entry-points"] == points
 
-    # TensorBoard is heavy, so what its plugin requires is an extra of the root.
+    # The trackers are heavy, so what their plugins require are extras of the root.
     third_party = {each for each in needs(*PARTS.values()) if Requirement(each).name != "hookloop"}
-    assert {*root["dependencies"], *root["optional-dependencies"]["tensorboard"]} == third_party
+    heavy = [each for name in PLUGINS for each in root["optional-dependencies"].get(name, ())]
+    assert {*root["dependencies"], *heavy} == third_party
 
 
 def test_the_pins_fit_the_declared_ranges_and_the_oldest_are_their_floors():

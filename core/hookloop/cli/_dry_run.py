@@ -60,7 +60,7 @@ class _Calls:
 
     def _is_logger(self, plugin: str) -> bool:
         """One that only hears reports would write the trial's steps among those of a real run."""
-        return {place for place, owner in self.all if owner == plugin} <= {"setup", "report"}
+        return {place for place, owner in self.all if owner == plugin} <= {"setup", "post_save", "report"}
 
 
 def _lines(engine: Engine, calls: _Calls) -> Iterator[tuple[str, str]]:

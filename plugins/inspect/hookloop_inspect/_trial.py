@@ -18,11 +18,12 @@ from hookloop.cli import Job
 from ._marks import mark, marks, random_streams, unsaved
 from ._record import Record, Window
 
+_LEFT_OUT = ("earlystop", "mlflow", "tensorboard", "wandb")
 _SPARE_WINDOWS = 24  # for a loss scale to settle
 
 
 def build(job: Job) -> Recipe:
-    """The job's recipe, without what would draw on the terminal or write outside the run directory."""
+    """The job's recipe, without what would draw a bar, write outside the run directory or end a trial."""
     recipe = job.recipe()
     if recipe.train_data is None:
         raise EngineError("the recipe has no train_data, so there is nothing to verify")
@@ -30,7 +31,7 @@ def build(job: Job) -> Recipe:
         if plugin.name == "progress":
             plugin.live = False
     return dataclasses.replace(
-        recipe, plugins=[each for each in recipe.plugins if each.name != "tensorboard"]
+        recipe, plugins=[each for each in recipe.plugins if each.name not in _LEFT_OUT]
     )
 
 

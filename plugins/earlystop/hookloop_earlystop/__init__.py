@@ -1,0 +1,5 @@
+"""Early stopping."""
+
+from ._plugin import EarlyStop
+
+__all__ = ["EarlyStop"]

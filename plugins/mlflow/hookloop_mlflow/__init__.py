@@ -1,0 +1,5 @@
+"""Tracking with MLflow."""
+
+from ._plugin import MLflow
+
+__all__ = ["MLflow"]
