@@ -32,7 +32,7 @@ from ._nonfinite.weights import WeightCheck
 from ._optim.build import build_optimizers, check_closures, check_turns, initial_settings
 from ._optim.gradients import Gradients, parameters_of
 from ._optim.modes import has_modes
-from ._optim.schedule import Schedule
+from ._optim.schedule import make_schedule
 from ._plugins.manager import Plugins, Trace
 
 if TYPE_CHECKING:
@@ -104,7 +104,7 @@ class Engine:
         gradients.scan()
         check_closures(run, self._plugins.transforms)
 
-        self._schedule = Schedule(run)
+        self._schedule = make_schedule(run)
         if takes_turns and recipe.train_data is not None:
             check_turns(run, self._schedule.schedulers)
         self._source = BatchSource(run, ranks)

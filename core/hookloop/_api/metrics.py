@@ -25,6 +25,13 @@ class Sums(dict[str, tuple[Number, Number]]):
             known = self.get(key)
             self[key] = (total, count) if known is None else (add(known[0], total), add(known[1], count))
 
+    def plus(self, other: Sums) -> Sums:
+        """Changes neither, and may be `other` itself."""
+        if not self:
+            return other
+        (both := Sums(self)).include(other)
+        return both
+
     def of_turn(self, turn: str | None) -> Sums:
         """Under the names by which they are reported."""
         return self if turn is None else Sums({f"{turn}/{key}": pair for key, pair in self.items()})

@@ -15,12 +15,14 @@ from .errors import EngineError
 
 Number = float | Tensor
 
+_PLAIN = (float, int)  # `isinstance` is slow to say that something is no tensor
+
 
 def read(values: list[Any]) -> list[Any]:
     """The values with each scalar tensor as a Python number, in one read from the device."""
     places, tensors, kinds = [], [], set()
     for place, value in enumerate(values):
-        if type(value) is not float and isinstance(value, Tensor):
+        if type(value) not in _PLAIN and isinstance(value, Tensor):
             places.append(place)
             tensors.append(value)
             kinds.add((value.dtype, value.is_cpu))
@@ -41,6 +43,8 @@ def _widest(device: torch.device) -> torch.dtype:
 
 def add(first: Number, second: Number) -> Number:
     """A sum that neither reads the device nor stalls in low precision."""
+    if type(first) in _PLAIN and type(second) in _PLAIN:
+        return first + second
     if isinstance(first, Tensor):
         first = first.to(_widest(first.device))
     if isinstance(second, Tensor):

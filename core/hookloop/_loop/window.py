@@ -39,7 +39,7 @@ class Window:
         """For each batch that has begun: one call, or one for each of its pieces."""
         self.running: StepCall | None = None
         self.unread_counts: list[Tensor] = []
-        self.reported, self.learnt = Sums(), Sums()
+        self.reported = self.learnt = Sums()
         """Of the turns that have ended, and of those among them that were applied."""
         self.skips: list[Skip] = []
         self.stepped = False
@@ -172,11 +172,11 @@ class Window:
 
     def end_turn(self, skip: Skip | None) -> None:
         sums, self.stepped = self.sums.of_turn(self.turn), False
-        self.reported.include(sums)
+        self.reported = self.reported.plus(sums)
         if skip:
             self.skips.append(skip)
         elif not self.is_empty:
-            self.learnt.include(sums)
+            self.learnt = self.learnt.plus(sums)
 
     def event(self) -> tuple[Metrics, str | None]:
         """The metrics of all turns, and why any were skipped."""

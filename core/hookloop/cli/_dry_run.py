@@ -21,7 +21,7 @@ from .._base.device import ask
 from .._base.errors import EngineError
 from .._base.loaders import length, set_epoch
 from .._engine import Engine
-from .._optim.schedule import Schedule
+from .._optim.schedule import make_schedule
 from .._plugins.manager import Trace
 from ..data import Batches
 from ._accounts import describe_data
@@ -118,7 +118,7 @@ def _curve(run: Run, steps: int | None) -> Iterator[tuple[str, str]]:
     before = [dict(group) for group in groups]
     for group in groups:  # a new scheduler starts from the initial rate, and may write into a tensor
         group["lr"] = copy.deepcopy(group.get("initial_lr", group.get("lr")))
-    schedule = Schedule(run)
+    schedule = make_schedule(run)
     ends = [run.epochs * steps if run.epochs and steps else None, recipe.max_updates]
     planned = min(filter(None, ends), default=None)
     total = min(planned or 1000, _CURVE_UPDATES) if recipe.schedule or recipe.lr_scheduler else 1
