@@ -30,7 +30,7 @@ class Index:
             self.scores[step] = dict(scores)
         if position["epoch"] in ("cut", "done"):
             self.epoch_ends[state["counters"]["epoch"]] = step
-        if position["skips_in_a_row"] and step not in self.suspect:
+        if (position["skips_in_a_row"] or position["skips_by_turn"]) and step not in self.suspect:
             self.suspect.append(step)
 
     def prune(self, steps: list[int], newest: int) -> list[int]:

@@ -11,7 +11,7 @@ from torch import nn
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 import gan
-from hookloop import Engine, EngineError, Recipe, Stage, hookimpl
+from hookloop import Checkpoints, Engine, EngineError, Recipe, Stage, hookimpl
 from hookloop_amp import Amp
 from hookloop_compile import Compile
 from hookloop_gradclip import GradClip
@@ -162,6 +162,13 @@ def test_skips_in_a_row_count_for_each_optimizer_and_survive_a_resume():
     with pytest.raises(EngineError, match=r"25 updates in a row .* non-finite loss in turn 'a'"):
         second.train()
     assert weights(second) == [0, -24]
+
+
+def test_the_checkpoints_from_before_one_turn_diverged_are_kept(tmp_path):
+    recipe = pair(both, [1.0] * 2 + [math.nan] * 40).run.recipe
+    with pytest.raises(EngineError, match="in a row"):
+        Engine(recipe, device="cpu", run_dir=tmp_path, checkpoints=Checkpoints(every=2)).train()
+    assert [int(path.stem[5:]) for path in sorted(tmp_path.glob("checkpoints/*"))] == [2, 24, 26]
 
 
 def test_an_error_after_an_applied_turn_does_not_repeat_that_turn():
