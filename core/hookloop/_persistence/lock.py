@@ -75,7 +75,8 @@ def is_locked(run_dir: Path) -> bool:
 
     try:
         with (run_dir / ".lock").open() as file:
+            os.lockf(file.fileno(), os.F_TEST, 0)
             fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
     except OSError as error:
-        return isinstance(error, BlockingIOError)
+        return isinstance(error, BlockingIOError | PermissionError) and error.filename is None
     return False

@@ -73,8 +73,11 @@ class Display:
         pace = f"{current.pace():.3g} s/step"
         elapsed = f"elapsed {_words.duration(now - self._began)}"
         if self._bar:  # a narrow terminal loses the end
-            first = [*left[:1], *figures[:1], *self._monitored, *left[1:]]
-            self._bar.show(current.title, complete, [*first, step, *figures[1:], pace])
+            # With turns there are several losses, such as d/loss.
+            losses = _words.figures({k: v for k, v in metrics.items() if k.rpartition("/")[2] == "loss"})
+            first = [*left[:1], *losses, *self._monitored, *left[1:]]
+            rest = [figure for figure in figures if figure not in losses]
+            self._bar.show(current.title, complete, [*first, step, *rest, pace])
             return
         share = "length unknown" if complete is None else f"{_words.percent(complete)} complete"
         sizes = [_words.batch_size(current.batch), _words.memory(self._run.device)]

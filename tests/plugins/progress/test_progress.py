@@ -293,6 +293,22 @@ def test_the_bar_shows_the_monitors_latest_value(monkeypatch):
     assert [re.findall(r"dev/time (\d+)", bar) for bar in bars] == [[], [], ["3"], ["3"], ["6"], ["6"]]
 
 
+def test_with_turns_the_bar_begins_with_every_loss(monkeypatch):
+    monkeypatch.setattr(sys, "stderr", terminal := Terminal())
+    for name, value in {"COLUMNS": "200", "TERM": "xterm", "TTY_INTERACTIVE": "1"}.items():
+        monkeypatch.setenv(name, value)
+
+    def step(model, batch):
+        yield "d", {"loss": model["d"] + 1, "accuracy": 0.5}
+        yield "g", model["g"] + 2
+
+    model = torch.nn.ParameterDict({name: torch.zeros(()) for name in "dg"})
+    optimizers = {name: torch.optim.SGD([weight]) for name, weight in model.items()}
+    recipe = Recipe(model=model, step=step, optimizer=optimizers, train_data=[0])
+    Engine(recipe, plugins=[Progress(live=True)], device="cpu").train()
+    assert re.search("d/loss 1  g/loss 2  .*step 1  d/accuracy 0.5", terminal.getvalue())
+
+
 def test_live_falls_back_to_lines_where_there_is_no_terminal(lines, capsys):
     engine([0] * 2, Progress(live=True, clock=Clock(), interval=0)).train()
     assert sum("% complete" in line for line in lines()) == 2 and capsys.readouterr() == ("", "")
