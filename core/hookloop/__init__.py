@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from ._api.run import Event, Run, Step
     from ._base.containers import map_tensors
     from ._base.errors import EngineError
+    from ._base.shards import local_shard
     from ._engine import Engine
     from ._persistence.weights import load_weights
 
@@ -32,6 +33,7 @@ __all__ = [
     "Step",
     "hookimpl",
     "load_weights",
+    "local_shard",
     "map_tensors",
 ]
 
@@ -48,6 +50,7 @@ _HOMES = {
     "Step": "_api.run",
     "hookimpl": "_api.hooks",
     "load_weights": "_persistence.weights",
+    "local_shard": "_base.shards",
     "map_tensors": "_base.containers",
 }
 

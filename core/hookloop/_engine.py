@@ -77,26 +77,29 @@ class Engine:
 
         device = choose_device(device)
         self._ranks = ranks = join_ranks(device)
-        recipe.model.to(device)
-        optimizers, names = build_optimizers(recipe, device)
         set_accumulate = follow_accumulate(recipe)
         self.run = run = Run(
             recipe=recipe,
             model=recipe.model,
-            optimizers=optimizers,
+            optimizers=[],
             device=device,
             rank=ranks.rank,
             world_size=ranks.world_size,
             seed=int(seed),
             run_dir=None if run_dir is None else Path(run_dir).expanduser().absolute(),
             epochs=last_epoch(recipe),
-            _optimizer_names=names,
+            _ranks=ranks,
         )
+        with as_current(device):
+            ranks.sharding = self._plugins.strategy(run)
+        if not ranks.sharding:
+            recipe.model.to(device)
+        run.optimizers, run._optimizer_names = build_optimizers(recipe, device)
         takes_turns = inspect.isgeneratorfunction(recipe.step)
         bind_run(recipe, run)
         run._settings = functools.partial(_describe, run, self._plugins.by_name, checkpoints, settings or {})
-        self._gradients = gradients = Gradients(run.model, run.optimizers)
-        strategy = _strategy(run, ranks, gradients)
+        strategy, gradients = _strategy(run, ranks)
+        self._gradients = gradients
         self._directory = _run_directory(run, checkpoints, ranks, self._plugins)
         with as_current(device):
             _move_outside_modules(run)
@@ -229,13 +232,13 @@ class Engine:
             self._directory.distrust_memory()
 
     def state_dict(self) -> dict[str, Any]:
-        """A copy of everything needed to go on, on the CPU."""
+        """A copy of everything needed to go on, on the CPU. The ranks of a sharded run call it together."""
         from ._base.state_dicts import on_cpu
 
         if self._loaded:
             return self._whole_checkpoint()
         with self._evaluator.scored.suspended():
-            return on_cpu(self._state.state_dict(), independent=True)
+            return on_cpu(self._state.whole_state_dict(), independent=True)
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Go on from `state`. The global random streams are restored when training does."""
@@ -334,17 +337,25 @@ def _move_outside_modules(run: Run) -> None:
         move_modules([run.recipe.step, run.recipe.forward], set(parameters_of(run.optimizers)), run.device)
 
 
-def _strategy(run: Run, ranks: Ranks, gradients: Gradients) -> Strategy:
+def _strategy(run: Run, ranks: Ranks) -> tuple[Strategy, Gradients]:
+    gradients = Gradients(run.model, run.optimizers)
     if ranks.world_size == 1:
-        return Strategy()
-    from ._distributed.strategy import DataParallel
+        return Strategy(), gradients
+    from ._distributed import replicas, sharded
 
-    return DataParallel(run, ranks, gradients)
+    if not ranks.sharding:
+        return replicas.Replicas(run, ranks, gradients), gradients
+    gradients = sharded.ShardedGradients(run, ranks)
+    return sharded.Sharded(run, ranks, gradients, ranks.sharding), gradients
 
 
 def _run_directory(run: Run, checkpoints: Checkpoints, ranks: Ranks, plugins: Plugins) -> RunDirectory | None:
     if run.run_dir is None:
         return None
+    if ranks.sharding:
+        from ._persistence.sharded_directory import ShardedDirectory
+
+        return ShardedDirectory(run, checkpoints, ranks, plugins)
     from ._persistence.run_directory import RunDirectory
 
     return RunDirectory(run, checkpoints, ranks, plugins)

@@ -30,6 +30,13 @@ if TYPE_CHECKING:
         def evaluate(self, piece: Piece, size: int) -> dict[str, Mean | float] | None:
             """The step's metrics on a piece of the `size` rows, in eval mode. None if memory runs out."""
 
+    class Sharding(Protocol):
+        def wait(self) -> None:
+            """Take part in the other ranks' steps until all have called this. Every message begins so."""
+
+        def reduce(self) -> None:
+            """After a turn's last backward, on all ranks: leave in each `grad` the sum over all ranks."""
+
     Transform = Callable[[Step, list[nn.Parameter]], None]
 
 hookspec = pluggy.HookspecMarker("hookloop")
@@ -44,6 +51,15 @@ class Stage(enum.IntEnum):
     NOISE = 30
     CLIP_VALUE = 40
     CLIP_NORM = 50
+
+
+@hookspec
+def strategy(run: Run) -> Sharding | None:
+    """Once, first of all: divide the model among the ranks, or return None to have replicas.
+
+    One plugin may own this hook. The model is as the recipe made it, and there are no optimizers yet. The
+    owner puts it on the device, with the first rank's values, and with DTensors of rows for parameters.
+    """
 
 
 @hookspec

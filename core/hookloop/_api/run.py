@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import logging
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 import torch
 
+from .._base.ranks import Ranks
 from .._base.rng import derive_seed
 
 if TYPE_CHECKING:
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
     from .recipe import Recipe
     from .step_log import StepLog
 
+T = TypeVar("T")
 Mode = Literal["train", "eval", "forward"]
 
 
@@ -55,6 +57,7 @@ class Run:
     finished: str | None = None
     """The reason that `finish` was given."""
     _settings: Callable[[], dict[str, Any]] = dict
+    _ranks: Ranks = field(default_factory=Ranks)
 
     @property
     def settings(self) -> dict[str, Any]:
@@ -78,6 +81,10 @@ class Run:
         """A private random stream on the device: the same on all ranks, fresh for each update and turn."""
         turn = [self._turns_taken] if self._turns_taken else []
         return torch.Generator(self.device).manual_seed(derive_seed(self.seed, name, self.updates, *turn))
+
+    def gather(self, value: T) -> list[T]:
+        """Each rank's value, which is small and is pickled, on every rank. All ranks call this together."""
+        return self._ranks.gather(value, by_plugin=True)
 
     def _warn_once(self, message: str) -> None:
         if message not in self._warnings:

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch.distributed as dist
 
@@ -15,8 +15,13 @@ class Ranks:
     """A single process. `_distributed.process_group` has the one for several."""
 
     rank, world_size = 0, 1
+    sharding: Any = None
+    """What the owner of the hook `strategy` has given."""
 
-    def gather(self, value: T) -> list[T]:
+    def wait(self) -> None:
+        """In a sharded run, take part in the others' steps until all have come here. Each message does."""
+
+    def gather(self, value: T, *, by_plugin: bool = False) -> list[T]:
         """Each rank's value, on every rank."""
         return [value]
 

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from .containers import map_tensors
+from .shards import sharded_like
 from .torch_private import module_versions, persistent_buffers, set_module_versions
 
 _PARALLEL = (nn.DataParallel, nn.parallel.DistributedDataParallel)
@@ -41,7 +42,10 @@ def load_plain(model: nn.Module, state: dict[str, Any]) -> None:
                 setattr(module, name, buffer.clone())  # one made in inference mode cannot be written to
     own = model.state_dict()
     names = {plain_key(model, key): key for key in [*(module_versions(own) or ()), *own]}
-    model.load_state_dict(_renamed(state, lambda key: names.get(key, key)), strict=False)
+    state = _renamed(state, lambda key: names.get(key, key))
+    for key in state.keys() & own.keys():
+        state[key] = sharded_like(own[key], state[key])
+    model.load_state_dict(state, strict=False)
 
 
 def _renamed(state: dict[str, Any], rename: Any) -> dict[str, Any]:

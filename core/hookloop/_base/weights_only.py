@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from .containers import map_leaves, map_tensors
+from .shards import is_sharded
 
 
 def as_plain(value: Any) -> Any:
@@ -21,7 +22,9 @@ def why_unsafe(value: Any) -> str | None:
     """None if it would. Torch's own loader decides, on a copy without the tensors' data."""
     buffer = io.BytesIO()
     try:
-        torch.save(map_tensors(lambda t: None if type(t) is torch.Tensor else t, value), buffer)
+        torch.save(
+            map_tensors(lambda t: None if type(t) is torch.Tensor or is_sharded(t) else t, value), buffer
+        )
         buffer.seek(0)
         torch.load(buffer, weights_only=True)
     except Exception as error:

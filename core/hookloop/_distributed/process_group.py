@@ -9,7 +9,7 @@ import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import numpy as np
 import torch
@@ -19,6 +19,7 @@ from .._base.device import collective_backend
 from .._base.errors import EngineError
 from .._base.ranks import Ranks
 from .._base.torch_private import select_on_start
+from .transfer import from_first
 
 T = TypeVar("T")
 
@@ -36,12 +37,23 @@ class ProcessGroup(Ranks):
             with _connecting():
                 self._group = dist.new_group(backend="gloo", timeout=_timeout())
 
-    def gather(self, value: T) -> list[T]:
-        message = pickle.dumps(value)
+    def wait(self) -> None:
+        if self.sharding:
+            self.sharding.wait()
+
+    def gather(self, value: T, *, by_plugin: bool = False) -> list[T]:
+        self.wait()
+        message = pickle.dumps((by_plugin, value))
         parts = self._exchange(len(message).to_bytes(_HEADER, "little") + message[:_ROOM], _HEADER + _ROOM)
         longest = max(int.from_bytes(part[:_HEADER], "little") for part in parts)
         parts = self._exchange(message, longest) if longest > _ROOM else [part[_HEADER:] for part in parts]
-        return [pickle.loads(part) for part in parts]
+        senders, values = zip(*map(pickle.loads, parts), strict=True)
+        if len(set(senders)) > 1:
+            raise EngineError(
+                "a plugin has called run.gather, or step.grad_norm before the gradients were ready, on rank "
+                f"{senders.index(True)} but not on rank {senders.index(False)}; call it on all or on none"
+            )
+        return list(values)
 
     def _exchange(self, message: bytes, size: int) -> list[bytes]:
         mine = torch.from_numpy(np.frombuffer(bytearray(message.ljust(size, b"\0")), np.uint8))
@@ -51,17 +63,18 @@ class ProcessGroup(Ranks):
         return [part.numpy().tobytes() for part in parts]
 
     def on_first(self, function: Callable[[], T]) -> T:
-        outcome: list[Any] = [None, None]
+        self.wait()
+        result = problem = None
         if self.rank == 0:
             try:
-                outcome[0] = function()
+                result = function()
             except EngineError as error:
-                outcome[1] = str(error)
+                problem = str(error)
         with collective_errors():
-            dist.broadcast_object_list(outcome, 0, self._group, torch.device("cpu"))
-        if outcome[1] is not None:
-            raise EngineError(outcome[1])
-        return outcome[0]  # type: ignore[no-any-return]
+            result, problem = from_first((result, problem), self._group)
+        if problem is not None:
+            raise EngineError(problem)
+        return result  # type: ignore[return-value]
 
 
 @contextmanager

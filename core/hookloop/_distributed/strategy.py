@@ -1,14 +1,13 @@
 """What ranks tell each other during a window, so that they compute what one process would.
 
-Three small messages surround the one reduction of gradients: the counts before the last backward
-(`_exchange_counts`), the sums and vetoes after it (`agree`), and stops and progress (`end_window`).
+Three small messages surround the reduction of gradients: the counts (`_exchange_counts`), the sums and
+vetoes (`agree`), and stops and progress (`end_window`).
 """
 
 from __future__ import annotations
 
 import itertools
 import math
-from typing import TYPE_CHECKING
 
 import torch
 import torch.distributed as dist
@@ -20,53 +19,45 @@ from .._base.errors import EngineError
 from .._base.numbers import read
 from .._base.ranks import Ranks
 from .._base.rng import derive_seed
+from .._base.shards import is_sharded
 from .._base.torch_private import persistent_buffers
 from .._loop.seams import Strategy
 from .._loop.window import Window
 from .._optim.gradients import Gradients, parameters_of
 from .._plugins.step_function import END
-from .ddp import AllReduce
 from .process_group import collective_errors
 
-if TYPE_CHECKING:
-    from .._api.hooks import Piece
 
+class SeveralRanks(Strategy):
+    """All but the gradients, which replicas and shards sum each in their own way."""
 
-class DataParallel(Strategy):
     def __init__(self, run: Run, ranks: Ranks, gradients: Gradients) -> None:
         self._run, self._ranks, self._gradients = run, ranks, gradients
-        self._all_reduces: dict[str | None, AllReduce] = {}
-        """By turn."""
-        self._armed: AllReduce | None = None
-        self._exchanged = False
         self._buffers: list[Slot] = []
         self._shared: list[Tensor] = []
         self._count = 0.0
         self._unused: list[int] = []
+        """The parameters to which this rank has given no gradient, and then those to which none has."""
         self._leader = 0
         _broadcast_model(run.model, parameters_of(run.optimizers), ranks)
 
     def start(self) -> None:
         self._gradients.clear()
-        self._exchanged = False
         modules = self._run.model.modules()
         self._buffers = [(module, name) for module in modules for name in persistent_buffers(module)]
 
-    def before_backward(self, window: Window) -> None:
-        if window.is_full:  # the last backward carries the all-reduce
-            self._exchange_counts(window)
-
-    def _exchange_counts(self, window: Window, gave_up: bool = False) -> None:
+    def _exchange_counts(self, window: Window, gave_up: bool = False) -> bool:
+        """Agree on the turn, its count and its batches. Returns whether it has gradients to sum."""
         (count,) = read([window.count])
         mine = (window.size, count, window.turn, gave_up)
         sizes, counts, turns, failures, marks = zip(*self._ranks.gather((*mine, self._marks())), strict=True)
-        self._exchanged, self._armed, window.size_on_all_ranks = True, None, sum(sizes)
+        window.size_on_all_ranks = sum(sizes)
         if any(failures):
-            return
+            return False
         for turn in itertools.compress(turns, sizes):
             window.name_turn(turn)
         if window.turn == END:
-            return
+            return False
         number = None if window.turn is None else self._run._optimizer_names.index(window.turn)
         if len({each if number is None else each[number] for each in marks}) > 1:
             raise EngineError(
@@ -75,43 +66,12 @@ class DataParallel(Strategy):
             )
         self._count = sum(counts)
         self._leader = next((rank for rank, each in enumerate(counts if any(counts) else sizes) if each), 0)
-        if 0 < self._count < math.inf:
-            trained = [parameter for parameter in self._gradients.trained if parameter.requires_grad]
-            if window.turn in self._all_reduces and not self._all_reduces[window.turn].covers(trained):
-                self._all_reduces.pop(window.turn).close()
-            if window.turn not in self._all_reduces:
-                self._all_reduces[window.turn] = AllReduce(self._run.model, trained)
-            window.use_common_divisor(self._count)
-            self._armed = self._all_reduces[window.turn]
-            self._armed.arm()
+        return 0 < self._count < math.inf
 
     def _marks(self) -> tuple[int, ...]:
         """Which of each optimizer's parameters are trained."""
         flags = ([p.requires_grad for p in parameters_of([optimizer])] for optimizer in self._run.optimizers)
         return tuple(hash(tuple(each)) for each in flags)
-
-    def reduce(self, window: Window) -> None:
-        if not window.size:
-            self._exchange_counts(window)
-        self._unused, self._exchanged = [], False
-        if self._armed:
-            with collective_errors():
-                self._unused = self._armed.complete()
-            window.normalize(self._count)
-
-    def out_of_memory(self, window: Window, piece: Piece | None) -> list[Piece]:
-        if piece:  # the others are waiting for this rank's count, or for the rest of its buckets
-            if not self._exchanged:
-                self._exchange_counts(window, gave_up=True)
-            elif self._armed:
-                with collective_errors():
-                    self._armed.complete()
-            self._exchanged = False
-        if (pieces := [each for each in self._ranks.gather(piece) if each]) and self._armed:
-            self._all_reduces.pop(
-                window.turn
-            ).close()  # DDP may not have finished with the backward that failed
-        return pieces
 
     def agree(self, window: Window) -> None:
         buffers = self._present_buffers()
@@ -123,8 +83,7 @@ class DataParallel(Strategy):
             buffers = list(itertools.compress(buffers, same))
         self._shared = [buffer for buffer in buffers if buffer is not None]
         window.merge(list(summaries))
-        if self._armed:  # a zero in place of no gradient would still decay the weight
-            self._armed.discard(set.intersection(*map(set, unused)))
+        self._unused = sorted(set.intersection(*map(set, unused)))
 
     def sync_buffers(self) -> None:
         """Running statistics are those of the first rank that had a loss, or else a batch."""
@@ -159,7 +118,7 @@ def _broadcast_model(model: nn.Module, extra: list[nn.Parameter], ranks: Ranks) 
     layouts = ranks.gather(derive_seed([(tuple(tensor.shape), tensor.dtype) for tensor in state]))
     if len(set(layouts)) > 1:
         raise EngineError("the ranks' models differ in the number, shapes or dtypes of their tensors")
-    for tensor in state:
+    for tensor in itertools.filterfalse(is_sharded, state):
         broadcast([tensor], 0)
 
 

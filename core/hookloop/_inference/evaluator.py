@@ -139,10 +139,15 @@ class Evaluator:
                 with rng.undisturbed(run.device), self._evaluating(data, lengths):
                     rng.restore(streams, run.device)
                     if (numbered := next(batches, None)) is None:
+                        self._ranks.wait()  # the others' batches need this rank's shards
                         return
                     self._step("forward", *numbered, function, take)
                     streams = rng.capture(run.device)
-                yield from ready
+                try:
+                    yield from ready
+                except GeneratorExit:
+                    self._ranks.wait()
+                    raise
                 ready.clear()
 
     @contextmanager

@@ -9,6 +9,7 @@ from typing import Any
 from .._api.run import Run
 from .._base import rng
 from .._base.errors import EngineError
+from .._base.shards import local_shard
 from .._optim.gradients import parameters_of
 from .._optim.modes import has_modes
 from .._plugins.manager import Plugins
@@ -82,7 +83,9 @@ def _is_training(optimizer: Any) -> bool:
 @contextmanager
 def _in_eval_mode(optimizer: Any) -> Iterator[None]:
     """A schedule-free optimizer's way there and back rounds, so a copy restores the trained weights."""
-    parameters = [each.detach() for each in parameters_of([optimizer]) if each in optimizer.state]
+    parameters = [
+        local_shard(each.detach())[0] for each in parameters_of([optimizer]) if each in optimizer.state
+    ]
     trained = [each.to("cpu", copy=True) for each in parameters]
     optimizer.eval()
     try:

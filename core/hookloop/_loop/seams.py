@@ -26,6 +26,10 @@ class Strategy:
         """Leave the gradients of the turn's mean, and tell the window its turn and its size on all ranks."""
         window.normalize(window.count)
 
+    def gradients_changed(self, window: Window) -> None:
+        """A transform has run."""
+        window.log.norm = None
+
     def out_of_memory(self, window: Window, piece: Piece | None) -> list[Piece]:
         """The pieces that did not fit, on any rank. One that has such a piece has not called `reduce`."""
         return [piece] if piece else []

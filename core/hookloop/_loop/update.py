@@ -155,7 +155,7 @@ class Update:
         parameters = self._gradients.present() if transforms else []
         for transform in transforms:
             transform.function(window.last_step, parameters)
-            window.log.norm = None
+            self._strategy.gradients_changed(window)
 
     def _step_optimizers(self, window: Window) -> bool:
         """False if a closure's search had to be undone."""

@@ -18,6 +18,7 @@ from .._base.containers import leaves, listing, named_parts, seq_tags
 from .._base.errors import EngineError
 from .._base.numbers import read
 from .._base.ranks import Ranks
+from .._base.shards import is_sharded, local_shard
 from .._base.state_dicts import on_cpu, plain_state
 from .._plugins.manager import Plugins
 from .._plugins.step_function import StepCall
@@ -34,7 +35,7 @@ def require_sound_parameters(model: nn.Module, ranks: Ranks, message: str) -> No
     """Only buffers are rolled back. A copy of the frozen parameters would double a pretrained model."""
     frozen = {name: p for name, p in model.named_parameters() if not p.requires_grad}
     frozen = {name: p for name, p in frozen.items() if p.is_floating_point() and not nn.parameter.is_lazy(p)}
-    verdicts = read([parameter.isnan().any() for parameter in frozen.values()])
+    verdicts = read([local_shard(parameter)[0].isnan().any() for parameter in frozen.values()])
     mine = [name for name, spoiled in zip(frozen, verdicts, strict=True) if spoiled]
     if spoiled := [name for part in ranks.gather(mine) for name in part]:
         raise EngineError(
@@ -60,8 +61,9 @@ def _save(run: Run, steps: list[Step]) -> list[str]:
     rank = f"-rank-{run.rank}" if run.world_size > 1 else ""
     path = run.run_dir / f"nonfinite-step-{run.global_train_step}{rank}.pt"
     content = {"batches": [_plain(step.batch) for step in steps]}
+    alone = run.rank or any(map(is_sharded, run.model.parameters()))
     with replacing(path) as temporary:
-        torch.save(on_cpu(content | ({} if run.rank else {"model": plain_state(run.model)})), temporary)
+        torch.save(on_cpu(content | ({} if alone else {"model": plain_state(run.model)})), temporary)
     return [f"The window's batches are saved in {path}"]
 
 
@@ -80,7 +82,7 @@ def _plain(node: Any) -> Any:
 
 def _finite(value: Any) -> bool:
     tensors = [leaf for leaf in leaves(value) if isinstance(leaf, Tensor) and leaf.layout == torch.strided]
-    return all(tensor.isfinite().all() for tensor in tensors)
+    return all(local_shard(tensor)[0].isfinite().all() for tensor in tensors)
 
 
 def _find_nonfinite_module(

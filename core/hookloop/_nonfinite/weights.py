@@ -12,6 +12,7 @@ from .._api.run import Run
 from .._base.containers import listing
 from .._base.errors import EngineError
 from .._base.numbers import read
+from .._base.shards import local_shard
 from .._optim.gradients import parameters_of
 
 log = logging.getLogger("hookloop")
@@ -25,7 +26,8 @@ class WeightCheck:
     def passes(self) -> bool:
         """Raises where it would be False, unless the recipe ignores non-finite values."""
         run = self._run
-        if not (names := [name for each, name in self._nonfinite().items() if each not in self._meant]):
+        names = [name for each, name in self._nonfinite().items() if each not in self._meant]
+        if not (names := list(dict.fromkeys(name for each in run._ranks.gather(names) for name in each))):
             return True
         problem = f"the weights {listing(names, most=5)} are not finite after step {run.global_train_step}"
         if run.recipe.on_nonfinite != "ignore":
@@ -38,6 +40,10 @@ class WeightCheck:
         names |= {each: name for name, each in self._run.model.named_parameters()}
         dense = [p for p in names if not nn.parameter.is_lazy(p) and p.layout == torch.strided]
         dense = [p for p in dense if (p.is_complex() or p.is_floating_point()) and p.itemsize > 1]
-        sums = read([each.detach().sum().abs() for each in dense])  # quick, but a sum may overflow
+        sums = read([_own(each).sum().abs() for each in dense])  # quick, but a sum may overflow
         suspects = [each for each, total in zip(dense, sums, strict=True) if not math.isfinite(total)]
-        return {each: names[each] for each in suspects if not each.isfinite().all()}
+        return {each: names[each] for each in suspects if not _own(each).isfinite().all()}
+
+
+def _own(parameter: Tensor) -> Tensor:
+    return local_shard(parameter.detach())[0]

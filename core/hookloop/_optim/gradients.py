@@ -118,13 +118,17 @@ class Gradients:
             values.append(grad)
         return values
 
+    def _measured(self) -> list[Tensor]:
+        """This rank's part of the norm."""
+        return self._values()
+
     def divide(self, divisor: Number) -> None:
         if (isinstance(divisor, Tensor) or divisor != 1) and (values := self._values()):
             torch._foreach_div_(values, divisor)
 
     def norm(self) -> Number:
         """The global L2 norm. In float32 it equals `clip_grad_norm_`'s bit for bit."""
-        if not (values := self._values()):
+        if not (values := self._measured()):
             return 0.0
         norms: Any
         if _FULL.issuperset(map(_DTYPE, values)):
@@ -141,7 +145,7 @@ class Gradients:
 
     def huge_norm(self) -> float:
         """The norm when its squares overflow. Infinite only if a gradient itself is not finite."""
-        values = [value for value in self._values() if value.numel()]
+        values = [value for value in self._measured() if value.numel()]
         peaks = read([value.abs().max() for value in values])
         if not all(map(math.isfinite, peaks)):
             return math.inf

@@ -32,7 +32,7 @@ class DamagedError(EngineError):
     """A file whose content is proved bad."""
 
 
-def write(state: dict[str, Any], path: Path) -> None:
+def write(state: Any, path: Path) -> None:
     try:
         with replacing(path) as temporary, ThreadPoolExecutor(1) as beside:
             with temporary.open("wb") as file:
@@ -59,25 +59,25 @@ def _os_error(error: BaseException | None) -> OSError | None:
     return error
 
 
-def read(path: Path) -> Any:
-    """The file's content, on the CPU. It cannot run code."""
+def read(path: Path, *, lazily: bool = False, verify: bool = True) -> Any:
+    """The file's content, on the CPU. It cannot run code. `lazily` maps its tensors from the file."""
     for pause in _PAUSES:
         try:
-            return _read(path)
+            return _read(path, lazily, verify)
         except EngineError as error:
             if not isinstance(error.__cause__, OSError) or error.__cause__.errno not in _PASSING:
                 raise
         time.sleep(pause)
-    return _read(path)
+    return _read(path, lazily, verify)
 
 
-def _read(path: Path) -> Any:
+def _read(path: Path, lazily: bool, verify: bool) -> Any:
     verified = False
     try:
         with ThreadPoolExecutor(1) as beside:
-            verdict = beside.submit(_verify, path)
+            verdict = beside.submit(lambda: _verify(path) if verify else True)
             try:
-                return torch.load(path, map_location="cpu", weights_only=True)
+                return torch.load(path, map_location="cpu", weights_only=True, mmap=lazily)
             finally:
                 verified = verdict.result()
     except Exception as error:  # damage shows as any exception at all

@@ -11,6 +11,7 @@ from typing import Any
 
 from .._base.errors import EngineError
 from . import archive
+from .shard_files import ShardFiles
 
 log = logging.getLogger("hookloop")
 
@@ -51,18 +52,31 @@ def check_format(state: Any, source: object) -> None:
         )
 
 
-def read(path: Path) -> dict[str, Any]:
-    state: dict[str, Any] = archive.read(path)
+def read(path: Path, *, lazily: bool = False) -> dict[str, Any]:
+    """A sharded one's files are verified, and `assembled` reads them."""
+    return checked(archive.read(path, lazily=lazily), path)
+
+
+def checked(state: Any, path: Path) -> dict[str, Any]:
     check_format(state, path)
-    return state
+    if files := ShardFiles.take_from(state, path):
+        files.verify(path)
+        state["shards"] = files
+    return state  # type: ignore[no-any-return]
 
 
-def newest(run_dir: Path) -> tuple[int, dict[str, Any]] | None:
+def assembled(state: dict[str, Any]) -> dict[str, Any]:
+    """With whole tensors, whether or not the checkpoint is sharded."""
+    files: ShardFiles | None = state.pop("shards", None)
+    return files.fill(state) if files else state
+
+
+def newest(run_dir: Path, *, lazily: bool = False) -> tuple[int, dict[str, Any]] | None:
     """The newest usable checkpoint with its step. None only if there is no checkpoint at all."""
     problems = []
     for step, path in reversed(listed(run_dir).items()):
         try:
-            state = read(path)
+            state = read(path, lazily=lazily)
         except archive.DamagedError as error:
             problems.append(str(error))
             continue

@@ -87,11 +87,13 @@ def whole(run_dir: Path, choice: str) -> dict[str, Any]:
             f"the engine holds the average {choice}, which no optimizer state belongs to; "
             "to train from it, call load_weights and make a new engine"
         )
-    return {key: value for key, value in next(chosen(run_dir, choice)).items() if key != "directory"}
+    state = checkpoints.assembled(next(chosen(run_dir, choice)))
+    return {key: value for key, value in state.items() if key != "directory"}
 
 
 def as_scored(state: dict[str, Any]) -> dict[str, Any]:
-    """The checkpoint with the weights that were scored in place of the trained ones."""
+    """The checkpoint without optimizers, and with the scored weights in place of the trained ones."""
+    state = checkpoints.assembled(state | {"optimizers": None})
     if state.get("scored") is None:
         return state
     model = copy.copy(state["model"])
@@ -102,7 +104,7 @@ def as_scored(state: dict[str, Any]) -> dict[str, Any]:
 def weights(run_dir: Path, choice: str) -> dict[str, Any]:
     """The newest of the chosen checkpoints, without optimizers, and with the weights to use."""
     states = map(as_scored, chosen(run_dir, choice))
-    newest: dict[str, Any] = next(states) | {"optimizers": None}
+    newest: dict[str, Any] = next(states)
     sums: dict[str | int, Tensor] = {}
     own, count = _tensors(newest), 1
     for state in states:

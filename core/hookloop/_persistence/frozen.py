@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from .._api.run import Run
 from .._base.containers import listing
 from .._base.errors import EngineError
+from .._base.shards import is_sharded, whole
 from .._base.state_dicts import plain_key
 from .._optim.gradients import parameters_of
 
@@ -43,11 +44,13 @@ class FrozenWeights:
 
 
 def _is_plain(tensor: Tensor) -> bool:
-    return type(tensor) is nn.Parameter and tensor.layout == torch.strided and not tensor.is_meta
+    plain = type(tensor) is nn.Parameter or is_sharded(tensor)
+    return plain and tensor.layout == torch.strided and not tensor.is_meta
 
 
 def fingerprint(tensor: Tensor) -> dict[str, Any]:
-    data = tensor.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy()
+    """The same for any number of ranks. Those of a sharded run call this together."""
+    data = whole(tensor).detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy()
     dtype = str(tensor.dtype).removeprefix("torch.")
     return {"shape": list(tensor.shape), "dtype": dtype, "crc32": zlib.crc32(data.data)}
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import logging
 from collections.abc import Callable, Collection
 from contextlib import suppress
@@ -12,6 +13,7 @@ from torch import Tensor
 from .._api.run import Run
 from .._base.containers import map_tensors
 from .._base.errors import EngineError
+from .._base.shards import is_sharded, sharded_like
 from .._base.weights_only import as_plain
 from .._optim.gradients import parameters_of
 from .settings import reconcile
@@ -62,16 +64,30 @@ class OptimizerStates:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         for optimizer, saved in zip(self._run.optimizers, state["optimizers"], strict=True):
-            optimizer.load_state_dict(saved)
+            held = parameters_of([optimizer])
+            optimizer.load_state_dict(_divided(saved, held) if any(map(is_sharded, held)) else saved)
         parameters, device = self._structure.parameters(), self._run.device
         for optimizer, idle in zip(self._run.optimizers, state.get("idle_optimizer_state", ()), strict=False):
             fused = optimizer.defaults.get("fused") or optimizer.defaults.get("capturable")
             for name, saved in idle.items():  # only those two kinds count their steps on the device
                 optimizer.state[parameters[name]] = map_tensors(
-                    lambda each: each.to(device), saved, keep=() if fused else ("step",)
+                    lambda each: each.to(device),
+                    _like(parameters[name], saved),
+                    keep=() if fused else ("step",),
                 )
         for scheduler, saved in zip(self._schedulers, state["schedulers"], strict=True):
             scheduler.load_state_dict(saved)
+
+
+def _divided(saved: dict[str, Any], parameters: list[Any]) -> dict[Any, Any]:
+    """An optimizer's state, in shards where its parameters are. Another kind of run may have saved it."""
+    numbers = [number for group in saved["param_groups"] for number in group["params"]]
+    owners = dict(zip(numbers, parameters, strict=False))
+    return saved | {"state": {key: _like(owners.get(key), state) for key, state in saved["state"].items()}}
+
+
+def _like(parameter: Any, state: Any) -> Any:
+    return map_tensors(functools.partial(sharded_like, parameter), state) if is_sharded(parameter) else state
 
 
 class PluginStates:

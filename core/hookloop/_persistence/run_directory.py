@@ -19,7 +19,7 @@ from .._base.ranks import Ranks
 from .._base.state_dicts import on_cpu
 from .._loop.seams import CheckpointStore, Snapshot
 from .._plugins.manager import Plugins
-from . import archive, checkpoints
+from . import archive, checkpoints, shard_files
 from .background import BackgroundWriter
 from .frozen import FrozenWeights
 from .index import Index
@@ -66,7 +66,7 @@ class RunDirectory(CheckpointStore):
         with ExitStack() as stack:
             # What the engine itself has just saved is not loaded, which would undo the caller's edits.
             own, self._ended_well = _moment(position()) if self._ended_well else None, False
-            checkpoint = self._ranks.on_first(lambda: self._claim(stack))
+            checkpoint = self._newest(stack)
             if checkpoint is not None and _moment(checkpoint["position"]) != own:
                 load(checkpoint)
                 self._index.load_state_dict(checkpoint.get("directory", {}))
@@ -91,12 +91,20 @@ class RunDirectory(CheckpointStore):
     def keep_rows(self, name: str, rows: list[dict[str, Any]]) -> None:
         write_rows(self._path, name, rows)
 
-    def _claim(self, stack: ExitStack) -> dict[str, Any] | None:
+    def _newest(self, stack: ExitStack) -> dict[str, Any] | None:
+        def read() -> dict[str, Any] | None:
+            found = self._claim(stack)
+            return found and checkpoints.assembled(found[1])
+
+        return self._ranks.on_first(read)
+
+    def _claim(self, stack: ExitStack, *, lazily: bool = False) -> tuple[int, dict[str, Any]] | None:
         try:
             (self._path / "checkpoints").mkdir(parents=True, exist_ok=True)
             stack.enter_context(locked(self._path))
             remove_leftovers(self._path / "checkpoints")
-            if (found := checkpoints.newest(self._path)) is None:
+            shard_files.remove_orphans(self._path / "checkpoints")
+            if (found := checkpoints.newest(self._path, lazily=lazily)) is None:
                 if self._begun:  # this engine has failed before its first save, and goes on from memory
                     self._index.metrics_bytes = self.metrics_file.flush()
                 else:
@@ -107,7 +115,7 @@ class RunDirectory(CheckpointStore):
                     path.replace(path.with_suffix(".damaged"))
         except OSError as error:
             raise EngineError(f"cannot use the run directory {self._path}: {error}") from error
-        return found[1]
+        return found
 
     def _set_metrics_aside(self) -> None:
         metrics = self._path / "metrics.jsonl"
@@ -138,14 +146,20 @@ class RunDirectory(CheckpointStore):
             self._writer = None
 
     def is_due(self, windows: int) -> bool:
-        if self._writer and self._writer.has_ended:
-            if self._writer.has_failed:
-                return True  # all ranks then come to `save`, which raises it
-            self._finish_write()
+        if self._poll_write():
+            return True  # all ranks then come to `save`, which raises it
         every, minutes = self._policy.every, self._policy.minutes
         if every and windows % every == 0:
             return True
         return minutes is not None and time.monotonic() - self._saved_at >= minutes * 60
+
+    def _poll_write(self) -> bool:
+        """Finish a write that has ended in the background, unless it has failed, which gives True."""
+        if self._writer and self._writer.has_ended:
+            if self._writer.has_failed:
+                return True
+            self._finish_write()
+        return False
 
     def is_best(self, step: int, scores: dict[str, float]) -> bool:
         return step in self._index.best({step: scores})
@@ -164,44 +178,54 @@ class RunDirectory(CheckpointStore):
             self._warn_of_missing_metric(scores or {})
         steps = sorted({*self._steps, step})
         surplus = self._index.prune(steps, step)
-        written = self._ranks.on_first(lambda: self._store(state, step, surplus))
+        written = self._write(state, step, surplus)
         self._steps = [each for each in steps if each not in surplus]
         self._saved, self._saved_at = moment, time.monotonic()
         if self._ranks.rank == 0:
             self._post_save(written)
 
-    def _store(self, state: dict[str, Any], step: int, surplus: list[int]) -> Path | None:
+    def _write(self, state: dict[str, Any], step: int, surplus: list[int]) -> Path | None:
         """Snapshot, write and prune. Gives the file, unless the last two go on in the background."""
-        state = self._snapshot(state)
 
-        def write() -> Path:
-            archive.write(state, path := checkpoints.path_of(self._path, step))
-            self._prune(surplus)
-            return path
+        def on_first() -> Path | None:
+            if self._writer is None:
+                return self._write_and_prune(
+                    self._snapshot(self._without_frozen(state), on_cpu), step, surplus
+                )
+            content = self._snapshot(self._without_frozen(state), self._writer.buffers.snapshot)
+            self._writer.start(lambda: self._write_and_prune(content, step, surplus))
+            return None
 
-        if self._writer is None:
-            return write()
-        self._writer.start(write)
-        return None
+        return self._ranks.on_first(on_first)
 
-    def _snapshot(self, state: dict[str, Any]) -> dict[str, Any]:
+    def _without_frozen(self, state: dict[str, Any]) -> dict[str, Any]:
+        return self._frozen.leave_out(state) if self._frozen else state
+
+    def _snapshot(self, state: dict[str, Any], to_host: Callable[[Any], dict[str, Any]]) -> dict[str, Any]:
         """The file's content, on the CPU."""
         require_safe(state)
         size = self.metrics_file.flush(durable=True)
         # An epoch that max_updates has cut is reported again if the run is taken further.
         cut = state["position"]["epoch"] == "cut"
         self._index.metrics_bytes = self.metrics_file.before_epoch if cut else size
-        state, history = without_history(self._frozen.leave_out(state) if self._frozen else state)
-        state = self._writer.buffers.snapshot(state) if self._writer else on_cpu(state)
+        state, history = without_history(state)
+        state = to_host(state)
         state["position"]["history"] = history
         return state | {"directory": self._index.state_dict() | {"settings": self._run.settings}}
 
-    def _prune(self, surplus: list[int]) -> None:
-        for step in surplus:
+    def _write_and_prune(self, content: dict[str, Any], step: int, surplus: list[int]) -> Path:
+        archive.write(content, path := checkpoints.path_of(self._path, step))
+        own = content.get("shards", {}).get("files", ())
+        old = [checkpoints.path_of(self._path, each) for each in surplus]
+        shards = [
+            file for each in [*old, path] for file in shard_files.files_of(each) if file.name not in own
+        ]
+        for file in [*old, *shards]:
             try:
-                checkpoints.path_of(self._path, step).unlink(missing_ok=True)
+                file.unlink(missing_ok=True)
             except OSError as error:  # no reason to end the run
                 log.warning("could not remove %s: %s", error.filename, error.strerror)
+        return path
 
     def _wait_for_write(self) -> None:
         if writer := self._writer:

@@ -9,9 +9,10 @@ from typing import Any
 from torch import Tensor, nn
 
 from .._api.run import Run
-from .._base.containers import listing
+from .._base.containers import listing, map_tensors
 from .._base.errors import EngineError
 from .._base.modes import restoring_modes
+from .._base.shards import is_sharded, local_shard, taking_whole_tensors, whole
 from .._base.state_dicts import load_plain, misfits, on_cpu, plain_state
 from .._base.weights_only import why_unsafe
 from .._inference.scored_weights import ScoredWeights
@@ -20,6 +21,7 @@ from .checkpoints import FORMAT, check_format
 from .frozen import require_same
 from .parts import OptimizerStates, PluginStates
 from .rank_states import RankStates
+from .shard_files import Rows, as_rows
 from .structure import REMEDY, Plan, Structure
 
 
@@ -54,17 +56,26 @@ class TrainingState:
             "ranks": self.ranks.state_dict(),
         }
 
+    def whole_state_dict(self) -> dict[str, Any]:
+        """With whole tensors in host memory for sharded ones, for which all ranks call it together."""
+        if not any(map(is_sharded, self.run.model.parameters())):
+            return self.state_dict()
+        self.ranks.gather()
+        return map_tensors(lambda each: whole(each).cpu() if is_sharded(each) else each, self.state_dict())
+
     def checkpoint(self) -> dict[str, Any]:
         """The state for a file, with every rank's part and the scored weights. All ranks call it together."""
         scored = None
         with self.scored.applied() as swapped:
             if swapped:
-                scored = on_cpu(self._weights(), independent=True)
+                scored = on_cpu(as_rows(self._weights(), copied=True), independent=True)
         self.ranks.gather()
         state: dict[str, Any] = self.state_dict() | {"in_loop": True}
         if scored:
             weights = state["model"]
-            state["scored"] = {k: v for k, v in scored["model"].items() if not _same(v, weights.get(k))}
+            changed = {key for key, value in scored["model"].items() if not _same(value, weights.get(key))}
+            changed = changed.union(*self.run._ranks.gather(changed))  # a weight may differ in one shard only
+            state["scored"] = {key: value for key, value in scored["model"].items() if key in changed}
             state["scored_extra_parameters"] = scored["extra_parameters"]
         return state
 
@@ -96,7 +107,8 @@ class TrainingState:
             self.run.model.train()
         _fill(self.structure.load_groups(plan, state["extra_parameters"]), state["extra_parameters"])
         self.optimizers.load_state_dict(optimizers)
-        self.plugins.load_state_dict(state)
+        with taking_whole_tensors(self.run.model):
+            self.plugins.load_state_dict(state)
         self.counters.load_state_dict(state["counters"])
         self.position.load_state_dict(state["position"])
         self.run.finished = state.get("finished")
@@ -110,7 +122,8 @@ class TrainingState:
             self.structure.load_model(plan)
             load_plain(self.run.model, state["model"])
         _fill(self.structure.outside(), state["extra_parameters"])
-        self.plugins.load_state_dict(state)
+        with taking_whole_tensors(self.run.model):
+            self.plugins.load_state_dict(state)
         self.counters.load_state_dict(state["counters"])
 
     def _plan(self, state: dict[str, Any]) -> Plan:
@@ -149,6 +162,8 @@ def _fill(parameters: list[Tensor], values: list[Tensor]) -> None:
 
 
 def _same(scored: Any, trained: Any) -> bool:
+    if isinstance(scored, Rows):
+        scored, trained = scored.values, local_shard(trained)[0]
     if not isinstance(scored, Tensor) or not isinstance(trained, Tensor):
         return not isinstance(scored, Tensor)  # a module's extra state is no weight
     return not scored.is_sparse and scored.dtype == trained.dtype and scored.equal(trained.cpu())

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from .._base.containers import listing
 from .._base.errors import EngineError
 from .._base.modes import restoring_modes
+from .._base.shards import local_shard
 from .._base.state_dicts import load_plain, misfits, plain_state
 from . import archive, checkpoints, choice
 from .frozen import require_same
@@ -92,6 +93,7 @@ def _with_masks_applied(weights: dict[str, Any], own: dict[str, Any]) -> dict[st
 
 
 def _identity(value: Any) -> object:
+    value = local_shard(value)[0]
     dense = isinstance(value, Tensor) and not value.is_sparse and not nn.parameter.is_lazy(value)
     return (value.data_ptr(), value.shape) if dense else id(value)
 
@@ -112,7 +114,9 @@ def _read(path: Path, checkpoint: str) -> tuple[Mapping[str, Any], bool]:
     if isinstance(content, Mapping) and isinstance(content.get("format"), int):
         checkpoints.check_format(content, path)
         if "structure" in content:
-            state = dict(content) if path.is_dir() else choice.as_scored(dict(content))
+            state = (
+                dict(content) if path.is_dir() else choice.as_scored(checkpoints.checked(dict(content), path))
+            )
             frozen = {key: _Frozen(mark) for key, mark in state.get("frozen", {}).items()}
             return {**state["model"], **frozen}, True
     for key in ("model", "state_dict"):  # where this engine and most others put them

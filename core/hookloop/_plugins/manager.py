@@ -77,6 +77,11 @@ class Plugins:
         self._trace = trace or (lambda place, owner, function: function)
         self._manager = self._register(warn=True)
 
+    def strategy(self, run: Run) -> Any:
+        """What the hook's owner gives, or None."""
+        hook = self._owned("strategy")
+        return next(iter(hook(run=run)), None) if hook else None
+
     def start(self, run: Run, builtin: Any = None) -> None:
         """Set the plugins up. `builtin` is one of the engine's own, which is called after them."""
         if setup := self._caller("setup"):

@@ -11,7 +11,7 @@ from .._base.errors import EngineError, suggest
 
 _FIRST = ("setup", "pre_step", "run_ctx", "backward", "grad_transforms", "optimizer_step", "report")
 # A plugin may be older than these, and use such a name for its own ends.
-_LATER = ("eval_ctx", "post_save", "split_batch")
+_LATER = ("eval_ctx", "post_save", "split_batch", "strategy")
 HOOKS = (*_FIRST, *_LATER)
 
 

@@ -153,7 +153,7 @@ def export(out: Path, **options: Any) -> None:
         with unwinding():
             _export.write_file(weights, out)
     else:
-        engine, ranks = _restore(**options)
+        engine, ranks = _unsharded(options)
         if ranks.rank == 0:
             with unwinding():
                 _export.write_folder(engine.run.recipe, out)
@@ -168,8 +168,15 @@ def _weights(options: dict[str, Any]) -> dict[str, Any]:
     state = choice.weights(options["run_dir"], options["checkpoint"])
     if not state.get("frozen"):
         return state["model"]  # type: ignore[no-any-return]
-    model = _restore(**options)[0].run.model
+    model = _unsharded(options)[0].run.model
     return plain_state(model.train())  # as in a checkpoint, with no adapter merged
+
+
+def _unsharded(options: dict[str, Any]) -> tuple[Engine, Any]:
+    engine, ranks = _restore(**options)
+    if engine.run._ranks.sharding:
+        raise EngineError("export needs the whole model; run it in one process, without torchrun")
+    return engine, ranks
 
 
 def _restore(run_dir: Path, checkpoint: str, recipe: str | None, **flags: Any) -> tuple[Engine, Any]:

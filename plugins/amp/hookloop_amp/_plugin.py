@@ -5,6 +5,7 @@ import math
 from collections.abc import Callable, Generator, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, ClassVar, Literal
 
 import torch
@@ -137,10 +138,10 @@ class Amp:
                     f"amp cannot scale the loss for float16 parameters such as {name!r}: unscaled, their "
                     "gradients would underflow again; use float32 or bfloat16 ones, or set amp.scaler=false"
                 )
-        return [(Stage.UNSCALE, self._unscale)]
+        return [(Stage.UNSCALE, partial(self._unscale, run))]
 
-    def _unscale(self, step: Step, parameters: list[nn.Parameter]) -> None:
-        overflow = self._scale.unscale(parameters)
+    def _unscale(self, run: Run, step: Step, parameters: list[nn.Parameter]) -> None:
+        overflow = self._scale.unscale(parameters, run)
         step.skip("gradient overflow", when=overflow)
         step.log("loss_scale", self._scale.value)
 

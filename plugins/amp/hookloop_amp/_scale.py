@@ -11,6 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from hookloop import Run, local_shard
+
 from . import _torch_private
 
 
@@ -23,7 +25,7 @@ class LossScale:
         self._interval, self._growth, self._backoff = int(interval), float(growth), float(backoff)
         self.load_state_dict({"scale": initial, "good_updates": 0})
 
-    def unscale(self, parameters: list[nn.Parameter]) -> Tensor:
+    def unscale(self, parameters: list[nn.Parameter], run: Run) -> Tensor:
         """Divide the gradients by the scale, adapt the scale, and tell whether one of them overflowed."""
         inverse = self.value.reciprocal()  # GradScaler goes through float64, to the same bits
         overflow = torch.zeros_like(self.value)
@@ -32,6 +34,8 @@ class LossScale:
                 _unscale_portably(gradients, overflow, inverse)
             else:
                 _torch_private.unscale(gradients, overflow, inverse)
+        if any(local_shard(parameter)[0] is not parameter for parameter in parameters):
+            overflow.fill_(max(run.gather(overflow.item())))  # it may be in another rank's shard
         # A new tensor, because the last window's event may not have read the old one yet.
         self.value = self.value.clone()
         _torch_private.update_scale(
@@ -61,7 +65,7 @@ def _by_dtype(parameters: list[nn.Parameter]) -> dict[torch.dtype, list[Tensor]]
             gradient = parameter.grad.values()
         if gradient.is_complex():
             gradient = torch.view_as_real(gradient.conj() if gradient.is_conj() else gradient)
-        groups[gradient.dtype].append(gradient)
+        groups[gradient.dtype].append(local_shard(gradient)[0])
     return groups
 
 

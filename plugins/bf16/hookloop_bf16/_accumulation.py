@@ -10,6 +10,8 @@ from contextlib import ExitStack, contextmanager
 
 from torch import Tensor
 
+from hookloop import local_shard
+
 from ._rounding import NARROW
 
 LONG_WINDOW = 16
@@ -31,8 +33,22 @@ class Carries:
                 if parameter.grad is None:
                     self._carries.pop(parameter, None)
                 elif parameter.dtype in NARROW and parameter.requires_grad and not parameter.grad.is_sparse:
-                    hooks.enter_context(parameter.register_hook(functools.partial(self._add, parameter)))
+                    if local_shard(parameter)[0] is parameter:
+                        hooks.enter_context(parameter.register_hook(functools.partial(self._add, parameter)))
+                    else:
+                        hooks.enter_context(self._summing_shard(parameter))
             yield
+
+    @contextmanager
+    def _summing_shard(self, parameter: Tensor) -> Iterator[None]:
+        """A shard's gradient comes from a collective, which no hook sees, so the sum so far is set aside."""
+        total, parameter.grad = parameter.grad, None
+        try:
+            yield
+        finally:
+            gradient, parameter.grad = parameter.grad, total
+            if total is not None and (gradient := self._add(parameter, gradient)) is not None:
+                total.add_(gradient)
 
     def _add(self, parameter: Tensor, gradient: Tensor | None) -> Tensor | None:
         if gradient is None or gradient.is_sparse or (total := parameter.grad) is None:

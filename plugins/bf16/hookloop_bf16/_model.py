@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from hookloop import EngineError, map_tensors
+from hookloop import EngineError, local_shard, map_tensors
 
 from ._mode import enter_float32, leave_float32
 from ._residuals import Residuals
@@ -26,7 +26,7 @@ def cast_model(
             parameter.grad = None
             before = parameter.data
             # The optimizers hold the parameter itself, so only its contents may be replaced.
-            parameter.data = before.to(torch.float32 if parameter in kept_parameters else dtype)
+            _replace_data(parameter, before.to(torch.float32 if parameter in kept_parameters else dtype))
             if residuals is not None:
                 residuals.restart(parameter, before)
     for module in model.modules():
@@ -40,6 +40,13 @@ def cast_model(
         if isinstance(module, nn.RNNBase):
             module.flatten_parameters()
             module.register_forward_pre_hook(_match_rnn_inputs, with_kwargs=True)
+
+
+def _replace_data(parameter: nn.Parameter, data: torch.Tensor) -> None:
+    if local_shard(parameter)[0] is parameter:
+        parameter.data = data
+    elif data.dtype != parameter.dtype:  # assigning `.data` would not reach the shard
+        torch.utils.swap_tensors(parameter, nn.Parameter(data, parameter.requires_grad))
 
 
 def _select(model: nn.Module, patterns: Sequence[str]) -> tuple[set[nn.Module], set[nn.Parameter]]:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from hookloop import EngineError, map_tensors
+from hookloop import EngineError, local_shard, map_tensors
 
 from ._rounding import NARROW
 
@@ -60,9 +60,15 @@ def is_per_element(key: str, value: object, parameter: Tensor) -> bool:
 
 def check(optimizer: Optimizer, *, quiet: bool) -> None:
     """Refuse an optimizer that would not work on float32 stand-ins for its parameters."""
+    kind = type(optimizer).__name__
+    sharded = any(local_shard(each)[0] is not each for each in parameters([optimizer]))
+    if sharded and reach(optimizer) is not Reach.ELEMENT:
+        raise EngineError(
+            f"bf16 cannot compensate the updates of {kind} on shards, since it may need whole tensors; "
+            "use one of torch's optimizers that work on each element alone, or set bf16.update=nearest"
+        )
     if reach(optimizer) is not Reach.EVERYTHING:
         return
-    kind = type(optimizer).__name__
     closure = inspect.signature(type(optimizer).step).parameters.get("closure")
     others = [value for key, value in vars(optimizer).items() if key not in ("state", "param_groups")]
     if closure is not None and closure.default is closure.empty:

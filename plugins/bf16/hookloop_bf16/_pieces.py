@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from hookloop import local_shard
+
 Index = tuple[Any, ...]
 
 
@@ -40,6 +42,7 @@ class Piece:
 
     def of(self, tensor: Tensor) -> Tensor:
         """This piece of a tensor that has the parameter's shape. Writes to it count after `put_back`."""
+        tensor = local_shard(tensor)[0]
         part = tensor[self.index] if self.index else tensor
         if self.gathered:
             self._copies.append((tensor, part))
@@ -56,7 +59,8 @@ class Piece:
 
 
 def dense_pieces(parameter: Tensor, gradient: Tensor, state: dict[str, Any], limit: int) -> Iterator[Piece]:
-    for index in cut(parameter.shape, limit):
+    gradient = local_shard(gradient)[0]
+    for index in cut(gradient.shape, limit):
         yield Piece(parameter, index, gradient[index] if index else gradient, state)
 
 

@@ -8,6 +8,8 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from hookloop import local_shard
+
 from ._optimizers import parameters
 from ._pieces import cut
 from ._rounding import NARROW, remainder, residual_dtype
@@ -35,9 +37,9 @@ class Residuals:
         if parameter not in self._trained or parameter.dtype not in NARROW or nn.parameter.is_lazy(parameter):
             return
         if exact.shape == parameter.shape and exact.dtype != parameter.dtype and not exact.is_meta:
-            residual = self[parameter]
-            for index in cut(parameter.shape, 1 << 20):
-                part = exact.detach()[index].to(parameter.device)
+            residual, exact = local_shard(self[parameter])[0], local_shard(exact.detach())[0]
+            for index in cut(residual.shape, 1 << 20):
+                part = exact[index].to(parameter.device)
                 residual[index] = remainder(part, part.to(parameter.dtype))
 
     def state_dict(self) -> dict[int, Tensor]:

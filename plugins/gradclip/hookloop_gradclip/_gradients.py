@@ -3,9 +3,15 @@
 import torch
 from torch import Tensor, nn
 
+from hookloop import local_shard
+
 
 def entries(parameters: list[nn.Parameter]) -> list[Tensor]:
-    """The numbers that the gradients hold, as dense real tensors that share their memory."""
+    """The numbers that this rank holds of the gradients, as dense real tensors that share their memory."""
+    return [local_shard(gradient)[0] for gradient in dense(parameters)]
+
+
+def dense(parameters: list[nn.Parameter]) -> list[Tensor]:
     found = []
     for parameter in parameters:
         if (gradient := parameter.grad) is None:

@@ -6,11 +6,14 @@
 import functools
 import math
 from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
+
+from hookloop import local_shard
 
 # Where erfinv(x) * sqrt(2) is 2, less enough that float32's rounding stays inside.
 _EDGE = math.erf(math.sqrt(2)) - 2e-7
@@ -19,13 +22,29 @@ _EDGE = math.erf(math.sqrt(2)) - 2e-7
 _CPU_BUCKET, _DEVICE_BUCKET = 2**16, 2**24
 
 
+class _Piece(NamedTuple):
+    """Some rows of a gradient."""
+
+    size: int
+    rows: Tensor
+    """Those of them that this rank holds."""
+    skipped: int
+    """The elements before these."""
+
+    def own(self, noise: Tensor) -> Tensor:
+        if (count := self.rows.numel()) < self.size:
+            noise = noise[self.skipped : self.skipped + count]
+        return noise.view(self.rows.shape)
+
+
 def add_noise(gradients: list[Tensor], deviation: float, generator: torch.Generator) -> None:
+    """A rank draws for the rows of the others too, so that shards get the noise that one process would."""
     draw = _sampler(generator)
     for bucket in _buckets(gradients, _CPU_BUCKET if generator.device.type == "cpu" else _DEVICE_BUCKET):
-        sizes = [piece.numel() for piece in bucket]
+        sizes = [piece.size for piece in bucket]
         parts = draw(sum(sizes)).split_with_sizes(sizes)
-        noise = [part.view(piece.shape) for part, piece in zip(parts, bucket, strict=True)]
-        torch._foreach_add_(bucket, noise, alpha=deviation * math.sqrt(2))
+        noise = [piece.own(part) for piece, part in zip(bucket, parts, strict=True)]
+        torch._foreach_add_([piece.rows for piece in bucket], noise, alpha=deviation * math.sqrt(2))
 
 
 def _sampler(generator: torch.Generator) -> Callable[[int], Tensor]:
@@ -54,18 +73,30 @@ def _quantiles() -> NDArray[np.float32]:
     return (middles * _EDGE).erfinv().float().numpy()
 
 
-def _buckets(gradients: list[Tensor], size: int) -> Iterator[list[Tensor]]:
+def _buckets(gradients: list[Tensor], size: int) -> Iterator[list[_Piece]]:
     """Views of the gradients, with small ones gathered and large ones split by rows."""
-    bucket: list[Tensor] = []
+    bucket: list[_Piece] = []
     filled = 0
     for gradient in gradients:
-        count = gradient.numel()
-        pieces = gradient.chunk(math.ceil(count / size)) if count > size else [gradient]
-        for piece in pieces:
-            if bucket and filled + piece.numel() > size:
+        for piece in _pieces(gradient, size):
+            if bucket and filled + piece.size > size:
                 yield bucket
                 bucket, filled = [], 0
             bucket.append(piece)
-            filled += piece.numel()
+            filled += piece.size
     if bucket:
         yield bucket
+
+
+def _pieces(gradient: Tensor, size: int) -> Iterator[_Piece]:
+    held, offset = local_shard(gradient)
+    if (count := gradient.numel()) <= size:
+        yield _Piece(count, held, offset)
+        return
+    rows = gradient.shape[0]
+    width, height = count // rows, math.ceil(rows / math.ceil(count / size))
+    first = offset // width
+    for start in range(0, rows, height):
+        stop = min(start + height, rows)
+        own = held[max(start - first, 0) : max(stop - first, 0)]
+        yield _Piece((stop - start) * width, own, max(first - start, 0) * width)

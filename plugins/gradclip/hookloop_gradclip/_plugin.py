@@ -11,7 +11,7 @@ from torch import nn
 from hookloop import Run, Stage, Step, hookimpl
 
 from ._clip import clip_norm, clip_value
-from ._gradients import entries
+from ._gradients import dense, entries
 from ._noise import add_noise
 
 
@@ -59,7 +59,7 @@ class GradClip:
 
 
 def _add_noise(run: Run, deviation: float, step: Step, parameters: list[nn.Parameter]) -> None:
-    add_noise(entries(parameters), deviation, run.generator("gradclip"))
+    add_noise(dense(parameters), deviation, run.generator("gradclip"))
 
 
 def _clip_value(limit: float, step: Step, parameters: list[nn.Parameter]) -> None:

@@ -1,0 +1,67 @@
+"""Tensors whose rows are divided among the ranks. They are DTensors, which only a sharded run imports."""
+
+from __future__ import annotations
+
+import math
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+
+def is_sharded(value: object) -> bool:
+    return isinstance(value, Tensor) and hasattr(value, "device_mesh")
+
+
+def rows_of(count: int, rank: int, ranks: int) -> range:
+    """As `torch.chunk` divides them, so that the last ranks may have none."""
+    size = -(-count // ranks)
+    return range(min(rank * size, count), min((rank + 1) * size, count))
+
+
+def local_shard(tensor: Tensor) -> tuple[Tensor, int]:
+    """This rank's rows of a sharded tensor, sharing its memory, and the number of elements before them.
+
+    Any other tensor is its own shard, at 0.
+    """
+    if not is_sharded(tensor):
+        return tensor, 0
+    sharded: Any = tensor
+    with torch.no_grad():
+        rows = sharded.to_local()
+    return rows, _own_rows(len(tensor), sharded.device_mesh).start * math.prod(tensor.shape[1:])
+
+
+def whole(tensor: Tensor) -> Tensor:
+    """All ranks call this together."""
+    return tensor.detach().full_tensor() if is_sharded(tensor) else tensor  # type: ignore[attr-defined]
+
+
+def from_rows(rows: Tensor, shape: torch.Size, mesh: Any) -> Tensor:
+    from torch.distributed.tensor import DTensor, Shard
+
+    stride = torch.empty(shape, device="meta").stride()
+    return DTensor.from_local(rows, mesh, [Shard(0)], shape=shape, stride=stride)
+
+
+def sharded_like(model: Any, value: Any) -> Any:
+    """`value` in shards, if it is a whole tensor of the same shape as the sharded `model`."""
+    if not is_sharded(model) or is_sharded(value) or getattr(value, "shape", None) != model.shape:
+        return value
+    rows = _own_rows(len(value), model.device_mesh)
+    own = value.detach()[rows.start : rows.stop].to(model.device, copy=True).contiguous()
+    return from_rows(own, value.shape, model.device_mesh)
+
+
+def taking_whole_tensors(model: nn.Module) -> AbstractContextManager[object]:
+    """Where the model is sharded, `shard.copy_(whole)` takes the shard's rows, and raises nothing."""
+    if not any(map(is_sharded, model.parameters())):
+        return nullcontext()
+    from torch.distributed.tensor.experimental import implicit_replication
+
+    return implicit_replication()
+
+
+def _own_rows(count: int, mesh: Any) -> range:
+    return rows_of(count, mesh.get_local_rank(), mesh.size())

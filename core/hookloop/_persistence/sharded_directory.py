@@ -1,0 +1,136 @@
+"""The run directory of a sharded run, in which each rank writes and reads its own rows."""
+
+from __future__ import annotations
+
+import functools
+import secrets
+import time
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor, nn
+
+from .._base.containers import map_tensors
+from .._base.errors import EngineError
+from .._base.shards import is_sharded
+from .._base.state_dicts import on_cpu
+from . import archive, checkpoints, shard_files
+from .frozen import FrozenWeights
+from .run_directory import RunDirectory
+
+_PATIENCE = 5  # seconds for a new file to show on a network file system
+
+
+class ShardedDirectory(RunDirectory):
+    """The first rank writes the checkpoint's own file once all shards are on disk, which makes it count."""
+
+    _commit: Callable[[], Path] | None = None
+    """For the shards that are being written in the background."""
+
+    def note_initial_weights(self) -> None:
+        if not self._policy.frozen:
+            self._frozen = FrozenWeights(self._run)
+
+    def _newest(self, stack: ExitStack) -> dict[str, Any] | None:
+        step = self._ranks.on_first(lambda: (self._claim(stack, lazily=True) or [None])[0])
+        self._require_shared()
+        if step is None:
+            return None
+        path = checkpoints.path_of(self._path, step)
+        return self._on_all(lambda: _read(path, self._run.model))  # type: ignore[no-any-return]
+
+    def _require_shared(self) -> None:
+        def mark() -> str:
+            archive.write({}, path := self._path / "checkpoints" / f".{secrets.token_hex(8)}.tmp")
+            return path.name
+
+        path = self._path / "checkpoints" / self._ranks.on_first(mark)
+        deadline = time.monotonic() + _PATIENCE
+        while not path.exists() and time.monotonic() < deadline:
+            time.sleep(0.1)
+        seen = self._ranks.gather(path.exists())
+        if self._ranks.rank == 0:
+            path.unlink()
+        if not all(seen):
+            raise EngineError(
+                f"rank {seen.index(False)} does not see the run directory of rank 0. Each rank of a "
+                "sharded run writes its own part of a checkpoint, so give one on a shared file system"
+            )
+
+    def _write(self, state: dict[str, Any], step: int, surplus: list[int]) -> Path | None:
+        path, rank = checkpoints.path_of(self._path, step), self._ranks.rank
+        names = self._ranks.on_first(lambda: shard_files.new_names(path, self._ranks.world_size))
+        rest, stand_ins, rows = shard_files.split(self._without_frozen(state))
+        if len(set(self._ranks.gather(hash(tuple(each.shape for each in stand_ins))))) > 1:
+            raise EngineError("the ranks have different sharded tensors to save; look at the plugins' state")
+        rest["shards"] = {"files": names, "tensors": stand_ins}
+        content: dict[str, Any] = {}
+        copied = functools.partial(on_cpu, independent=bool(self._writer))
+        self._ranks.on_first(lambda: content.update(self._snapshot(rest, copied)))
+        part = {"rows": rows}
+        rows = (self._writer.buffers.snapshot(part) if self._writer else on_cpu(part))["rows"]
+
+        def write() -> Path:
+            archive.write(rows, own := path.with_name(names[rank]))
+            return own
+
+        def commit() -> Path:
+            return self._write_and_prune(content, step, surplus)
+
+        if self._writer:
+            self._writer.start(write)
+            self._commit = commit
+            return None
+        self._on_all(write)
+        return self._ranks.on_first(commit)
+
+    def _poll_write(self) -> bool:
+        if self._writer and self._commit and all(self._ranks.gather(self._writer.has_ended)):
+            self._wait_for_write()
+        return False
+
+    def _wait_for_write(self) -> None:
+        commit, self._commit = self._commit, None
+        if commit and self._writer:
+            self._on_all(self._writer.wait)
+            written = self._ranks.on_first(commit)
+            if self._ranks.rank == 0:
+                self._post_save(written)
+
+    def _finish_write(self) -> None:
+        """Without word from the other ranks, the checkpoint cannot count."""
+        self._commit = None
+        with suppress(EngineError):
+            self._writer and self._writer.wait()
+
+    def _on_all(self, function: Callable[[], Any]) -> Any:
+        """Each rank's own result, or on all of them the first refusal."""
+        result = problem = None
+        try:
+            result = function()
+        except EngineError as error:
+            problem = str(error)
+        for first in filter(None, self._ranks.gather(problem)):
+            raise EngineError(first)
+        return result
+
+
+def _read(path: Path, model: nn.Module) -> dict[str, Any]:
+    """The first rank has verified it. Of a checkpoint that is not sharded, only the rows needed are read."""
+    state: dict[str, Any] = archive.read(path, lazily=True, verify=False)
+    files = shard_files.ShardFiles.take_from(state, path)
+    shards: list[Any] = list(filter(is_sharded, model.parameters()))
+    divided = {each.shape for each in shards} - {each.shape for each in state["extra_parameters"]}
+
+    def own(tensor: Tensor) -> Tensor:
+        """What the run keeps must not be mapped from a file that another node will remove."""
+        return tensor if tensor.is_meta else tensor.clone()
+
+    optimizers = map_tensors(lambda each: each if each.shape in divided else own(each), state["optimizers"])
+    state = map_tensors(own, state | {"model": None, "optimizers": None}) | {
+        "model": state["model"],
+        "optimizers": optimizers,
+    }
+    return files.fill(state, shards[0].device_mesh) if files else state

@@ -1,0 +1,60 @@
+"""Giving values to a model that was built on the meta device."""
+
+import itertools
+
+import torch
+from torch import Tensor, nn
+
+from hookloop import EngineError
+
+_METHODS = ("init_weights", "reset_parameters")
+
+
+def materialize(model: nn.Module) -> None:
+    """In host memory, by the model's own method, so that the values are those of a single process.
+
+    The submodules' methods would not do: they know nothing of what the model's constructor did after them.
+    """
+    if not (empty := {name: tensor for name, tensor in tensors(model).items() if tensor.is_meta}):
+        return
+    method = next((name for name in _METHODS if hasattr(model, name)), None)
+    if method is None:
+        raise EngineError(
+            f"shard: {next(iter(empty))} is on the meta device, and {type(model).__name__} cannot say "
+            "what it holds; give it a method `init_weights` that initialises or loads every tensor in place"
+        )
+    for tensor in empty.values():
+        replace_contents(tensor, torch.full_like(tensor, _unset(tensor), device="cpu"))
+    with torch.no_grad():
+        getattr(model, method)()
+    for name, tensor in tensors(model).items():
+        if name in empty and _is_unset(tensor):
+            raise EngineError(
+                f"shard: {type(model).__name__}.{method}() gave no value to the meta tensor {name}"
+            )
+
+
+def tensors(model: nn.Module) -> dict[str, Tensor]:
+    return dict(itertools.chain(model.named_parameters(), model.named_buffers()))
+
+
+def replace_contents(tensor: Tensor, contents: Tensor) -> None:
+    """The object stays, and with it its ties and its place in an optimizer. `to_empty` would lose both."""
+    if isinstance(tensor, nn.Parameter):
+        contents = nn.Parameter(contents, tensor.requires_grad)
+    vars(contents).update(vars(tensor))
+    torch.utils.swap_tensors(tensor, contents)
+
+
+def _unset(tensor: Tensor) -> float:
+    if tensor.is_floating_point() or tensor.is_complex():
+        return torch.nan
+    return 0 if tensor.dtype is torch.bool else torch.iinfo(tensor.dtype).max
+
+
+def _is_unset(tensor: Tensor) -> bool:
+    if tensor.is_meta:
+        return True
+    if tensor.is_floating_point() or tensor.is_complex():
+        return bool(tensor.isnan().any())
+    return tensor.dtype is not torch.bool and tensor.numel() > 0 and bool((tensor == _unset(tensor)).all())

@@ -1,0 +1,105 @@
+"""Dividing the first rank's model among all ranks, a block at a time."""
+
+import hashlib
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.fsdp import FSDPModule, fully_shard
+from torch.distributed.tensor import DTensor
+
+from hookloop import EngineError, Run
+
+from ._meta import materialize, replace_contents, tensors
+from ._unit import Unit
+
+
+class Caller(nn.Module):
+    """Makes any function the forward of an FSDP module, so that a step may call any method of the model."""
+
+    def forward(self, function: Callable[[], Any]) -> Any:
+        return function()
+
+
+class ShardedModel:
+    def __init__(self, run: Run, blocks: dict[str, nn.Module]) -> None:
+        _require_shardable(run)
+        _materialize_on_first(run)
+        self._device = run.device
+        self.mesh: DeviceMesh = init_device_mesh(run.device.type, (run.world_size,))
+        self.units: list[Unit] = []
+        self.shards: dict[Tensor, Tensor] = {}
+        """By the parameters that they have replaced."""
+        self._seen: set[nn.Module] = set()
+        for name, block in blocks.items():
+            self._shard(name, block)
+        root = Caller()
+        root.model, root.empty = run.model, Caller()
+        self.empty: Any = fully_shard(root.empty, mesh=self.mesh)
+        """Holds no parameter. A backward through it ends as any does: FSDP reduces what has gradients."""
+        self.root: Any = root
+        self._shard("the parameters outside the blocks", root)
+
+    def _shard(self, name: str, module: nn.Module) -> None:
+        own = [each for each in module.modules() if each not in self._seen]
+        self._seen.update(own)
+        slots = {p: (each, key) for each in own for key, p in each.named_parameters(recurse=False)}
+        for tensor in dict.fromkeys([*slots, *(b for each in own for b in each.buffers(recurse=False))]):
+            self._take_first_ranks(tensor)
+        scalars = {parameter for parameter in slots if not parameter.ndim}  # they have no rows to divide
+        sharded: Any = fully_shard(module, mesh=self.mesh, ignored_params=scalars)
+        sharded.set_gradient_divide_factor(1.0)  # the engine divides, by the count
+        sharded.set_force_sum_reduction_for_comms(True)
+        divided = {parameter: slot for parameter, slot in slots.items() if parameter.ndim}
+        self.units.append(unit := Unit(name, sharded, list(divided.values())))
+        for parameter, shard in zip(divided, unit.shards, strict=True):
+            self.shards[parameter] = shard
+            parameter.data = parameter.new_empty(0)  # whoever still holds it must not keep it on the device
+
+    def _take_first_ranks(self, tensor: Tensor) -> None:
+        if tensor.is_meta:
+            replace_contents(tensor, torch.empty(tensor.shape, dtype=tensor.dtype, device=self._device))
+        tensor.grad = None
+        tensor.data = tensor.data.to(self._device).contiguous()
+        if tensor.numel():
+            dist.broadcast(tensor.data.view(-1).view(torch.uint8), 0)
+
+
+def _require_shardable(run: Run) -> None:
+    if not hasattr(FSDPModule, "set_custom_reduce_scatter"):
+        raise EngineError(
+            f"shard needs a torch whose FSDP takes custom collectives, which {torch.__version__} lacks"
+        )
+    for name, module in run.model.named_modules():
+        name = name or "the model"
+        if isinstance(module, nn.Embedding | nn.EmbeddingBag) and (module.sparse or module.max_norm):
+            option = "sparse=True" if module.sparse else "max_norm, which changes the weights in its forward"
+            raise EngineError(f"shard cannot divide {name}, an embedding with {option}; drop that option")
+        if isinstance(module, torch.jit.ScriptModule):
+            raise EngineError(f"shard cannot divide {name}, which is TorchScript; give the plain module")
+    for name, tensor in tensors(run.model).items():
+        if isinstance(tensor, DTensor):
+            raise EngineError(f"shard: {name} is sharded already; give each engine a model of its own")
+        if nn.parameter.is_lazy(tensor):
+            raise EngineError(
+                f"shard: {name} is lazy and has no shape yet; call the model once in the recipe"
+            )
+        if tensor.layout != torch.strided or (tensor.is_complex() and isinstance(tensor, nn.Parameter)):
+            raise EngineError(f"shard cannot divide {name}, which is sparse or complex; use replicas")
+    layout = [(name, tensor.shape, tensor.dtype) for name, tensor in tensors(run.model).items()]
+    if len(set(run.gather(hashlib.blake2b(repr(layout).encode()).digest()))) > 1:
+        raise EngineError("the ranks' models differ in the names, shapes or dtypes of their tensors")
+
+
+def _materialize_on_first(run: Run) -> None:
+    problem = None
+    try:
+        if run.rank == 0:
+            materialize(run.model)
+    except EngineError as error:
+        problem = str(error)
+    if problem := run.gather(problem)[0]:
+        raise EngineError(problem)

@@ -1,0 +1,85 @@
+"""Parameters that are gathered together, and which of them get a gradient.
+
+FSDP reduces the gradients that a rank happens to have. So that the ranks' buffers match whichever parameters
+each has used, the unused ones get a placeholder: zeros that take no memory.
+"""
+
+from collections.abc import Iterable
+from functools import partial
+from typing import Any
+
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+
+from hookloop import EngineError
+
+
+class Unit:
+    def __init__(self, name: str, module: Any, slots: list[tuple[nn.Module, str]]) -> None:
+        self.name, self.module, self._slots = name, module, slots
+        self.shards = self._registered()
+        self.used: set[int] = set()
+        """The parameters to which this rank has given a gradient in this window."""
+        self._whole: list[Tensor] = []
+        self._pending: set[int] = set()
+        self._placeholders: set[int] = set()
+
+    def _registered(self) -> list[Tensor]:
+        return [getattr(*slot) for slot in self._slots]
+
+    @property
+    def is_gathered(self) -> bool:
+        return bool(self._slots) and not isinstance(getattr(*self._slots[0]), DTensor)
+
+    def require_one_dtype(self) -> None:
+        if len(dtypes := {str(shard.dtype) for shard in self.shards if shard.requires_grad}) > 1:
+            raise EngineError(
+                f"shard: {' and '.join(sorted(dtypes))} are trained together in {self.name}, and FSDP "
+                "reduces one dtype at a time; choose shard.blocks so that each has one, or drop "
+                "bf16.keep_modules"
+            )
+
+    def watch(self) -> None:
+        """FSDP keeps the same whole parameters from one gathering to the next, and so their hooks."""
+        self.module.unshard()
+        self._whole = self._registered()
+        for number, parameter in enumerate(self._whole):
+            if parameter.is_floating_point():
+                trained = parameter.requires_grad
+                parameter.requires_grad_(True)  # it may be unfrozen later
+                parameter.register_hook(partial(self._before_gradient, number))
+                parameter.register_post_accumulate_grad_hook(partial(self._after_gradient, number))
+                parameter.requires_grad_(trained)
+        self.module.reshard()
+
+    def _before_gradient(self, number: int, gradient: Tensor | None) -> None:
+        if gradient is not None and number in self._placeholders:
+            self._placeholders.remove(number)
+            self._whole[number].grad = None
+
+    def _after_gradient(self, number: int, parameter: Tensor) -> None:
+        if parameter.grad is None or number in self._placeholders:
+            return
+        if not self._pending:
+            self.add_placeholders(n for n, each in enumerate(self._whole) if each.requires_grad)
+        self._pending.add(number)
+        self.used.add(number)
+
+    def add_placeholders(self, numbers: Iterable[int]) -> None:
+        for number in numbers:
+            self._pending.add(number)
+            if (parameter := self._whole[number]).grad is None:
+                parameter.grad = parameter.new_zeros(()).expand(parameter.shape)
+                self._placeholders.add(number)
+
+    def take_pending(self) -> tuple[int, ...]:
+        """The parameters whose gradients FSDP has just taken, to reduce them."""
+        numbers = tuple(sorted(self._pending))
+        self._pending.clear()
+        self._placeholders.clear()
+        return numbers
+
+    def forget(self) -> None:
+        """What a backward that failed has left."""
+        for number in self.take_pending():
+            self._whole[number].grad = None
