@@ -35,7 +35,10 @@ def local_shard(tensor: Tensor) -> tuple[Tensor, int]:
 
 def whole(tensor: Tensor) -> Tensor:
     """All ranks call this together."""
-    return tensor.detach().full_tensor() if is_sharded(tensor) else tensor  # type: ignore[attr-defined]
+    if not is_sharded(tensor):
+        return tensor
+    sent: Any = tensor.int() if tensor.dtype is torch.int16 else tensor.detach()  # no backend carries int16
+    return sent.full_tensor().to(tensor.dtype)  # type: ignore[no-any-return]
 
 
 def from_rows(rows: Tensor, shape: torch.Size, mesh: Any) -> Tensor:
@@ -56,11 +59,14 @@ def sharded_like(model: Any, value: Any) -> Any:
 
 def taking_whole_tensors(model: nn.Module) -> AbstractContextManager[object]:
     """Where the model is sharded, `shard.copy_(whole)` takes the shard's rows, and raises nothing."""
-    if not any(map(is_sharded, model.parameters())):
-        return nullcontext()
-    from torch.distributed.tensor.experimental import implicit_replication
+    return _CopyingRows() if any(map(is_sharded, model.parameters())) else nullcontext()
 
-    return implicit_replication()
+
+class _CopyingRows(torch.overrides.TorchFunctionMode):
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function is Tensor.copy_ and len(args) > 1:
+            args = (args[0], sharded_like(*args[:2]), *args[2:])
+        return function(*args, **kwargs or {})
 
 
 def _own_rows(count: int, mesh: Any) -> range:

@@ -57,5 +57,5 @@ class _Unpacker(pickle.Unpickler):
         super().__init__(io.BytesIO(pickled))
         self._tensors = tensors
 
-    def persistent_load(self, number: Any) -> Tensor:
+    def persistent_load(self, number: int) -> Tensor:
         return self._tensors[number]

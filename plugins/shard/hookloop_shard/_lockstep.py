@@ -78,11 +78,10 @@ class Lockstep:
             if not keep:
                 unit.module.reshard()
             return
-        with self.muted(), torch.enable_grad():
+        with self.muted():
             unit.module.unshard()
             unit.add_placeholders(request.gradients)
-            anchor = torch.zeros((), device=self._run.device, requires_grad=True)
-            self._model.empty(anchor.clone).backward()
+            self._model.end_backward()
 
     @contextmanager
     def muted(self) -> Iterator[None]:
@@ -120,7 +119,7 @@ class Lockstep:
             )
         return EngineError(
             f"shard: the ranks took different paths through the blocks: {', while '.join(doings[:2])}. "
-            "Every rank must call the same blocks in the same order; draw a random choice from "
+            "Every rank must call and train the same blocks in the same order; draw a random choice from "
             "run.generator, or name in shard.blocks only modules that every batch goes through"
         )
 

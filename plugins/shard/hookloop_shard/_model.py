@@ -38,10 +38,14 @@ class ShardedModel:
             self._shard(name, block)
         root = Caller()
         root.model, root.empty = run.model, Caller()
-        self.empty: Any = fully_shard(root.empty, mesh=self.mesh)
-        """Holds no parameter. A backward through it ends as any does: FSDP reduces what has gradients."""
+        fully_shard(root.empty, mesh=self.mesh)
         self.root: Any = root
         self._shard("the parameters outside the blocks", root)
+
+    def end_backward(self) -> None:
+        """FSDP reduces what has gradients, frees what is gathered, and forgets the order of past calls."""
+        with torch.enable_grad():
+            self.root.empty(torch.zeros((), device=self._device, requires_grad=True).clone).backward()
 
     def _shard(self, name: str, module: nn.Module) -> None:
         own = [each for each in module.modules() if each not in self._seen]

@@ -22,7 +22,7 @@ def on_shards(given: Any, shards: dict[Tensor, Tensor], model: nn.Module) -> Any
     for optimizer in _listed(made):
         for group in optimizer.param_groups:
             group["params"][:] = [shards.get(each, each) for each in group["params"]]
-        for old in shards.keys() & optimizer.state.keys():
+        for old in [each for each in optimizer.state if each in shards]:
             state, shard = optimizer.state.pop(old), shards[old]
             optimizer.state[shard] = {key: _like(shard, value) for key, value in state.items()}
     return made
@@ -50,14 +50,14 @@ def require_same_updates(optimizer: Optimizer, mesh: DeviceMesh, device: torch.d
         whole = _trained(optimizer, lambda tensor: tensor.to(device), mesh.size())
         shards = _trained(optimizer, lambda t: distribute_tensor(t.to(device), mesh, [Shard(0)]), mesh.size())
         gap = torch.dist(shards, whole) / whole.norm()
-        problem = None if gap < 1e-4 else f"its updates of shards are off by {gap:.1%}"
+        problem = None if gap < 1e-4 else f"its updates of shards are off by {gap:.2%}"
     except Exception as error:
         said = str(error).strip().partition("\n")[0][:200]
         problem = f"a trial on a small matrix failed ({said})"
     if problem:
         raise EngineError(
-            f"shard cannot use {kind.__name__}: {problem}. Use an optimizer that works on each element alone, "
-            "such as AdamW, or replicas"
+            f"shard cannot use {kind.__name__}: {problem}. Use an optimizer that works on each element "
+            "alone, such as AdamW, or replicas"
         )
 
 

@@ -75,8 +75,8 @@ class Sharding:
 
         @functools.wraps(function)
         def call(*arguments: Any) -> Any:
-            result = function(*arguments) if yields else self._forward(lambda: function(*arguments))
-            return self._stretches(result) if inspect.isgenerator(result) else result
+            result: Any = function(*arguments) if yields else self._forward(lambda: function(*arguments))
+            return self._stretches(result) if isinstance(result, Generator) else result
 
         return call
 
@@ -95,12 +95,13 @@ class Sharding:
             """FSDP finds tensors only in the containers that it knows."""
             results.append(function())
             found: list[Tensor] = []
-            map_tensors(lambda tensor: found.append(tensor) or tensor, results)
+            map_tensors(found.append, results)
             if any(isinstance(tensor, DTensor) for tensor in found):
                 raise EngineError(f"shard: the step's result was computed from shards. {_OUTSIDE}")
             return found
 
-        self._model.root.reshard()  # so that all ranks begin by gathering it
+        # All ranks must begin alike, whatever each did last. FSDP prefetches by the order of past calls.
+        self._model.end_backward()
         with self._taking_turn(Next.FORWARD):
             self._model.root(losses)
         if not torch.is_grad_enabled():

@@ -1,0 +1,523 @@
+"""What test_shard.py runs on sharded ranks, and in one process to compare. Each case gives plain values."""
+
+import copy
+import math
+import os
+import resource
+import sys
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from hookloop import (
+    Checkpoints,
+    Engine,
+    Mean,
+    Recipe,
+    Stage,
+    hookimpl,
+    load_weights,
+    local_shard,
+)
+from hookloop.data import Batches
+from hookloop_amp import Amp
+from hookloop_bf16 import Bf16
+from hookloop_compile import Compile
+from hookloop_gradclip import GradClip
+from hookloop_shard import Shard
+from kit import Events, Interrupt
+
+RANK, RANKS = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
+WINDOW = 6  # batches on all ranks together, which one, two and three ranks can all share
+
+
+class Block(nn.Module):
+    def __init__(self, dropout):
+        super().__init__()
+        self.experts = nn.ModuleList(nn.Linear(8, 13) for _ in range(3))  # no batch takes the last
+        self.down, self.dropout = nn.Linear(13, 8), nn.Dropout(dropout)
+        self.gate = nn.Parameter(torch.ones(1))  # fewer rows than ranks
+
+    def forward(self, hidden, expert):
+        return hidden + self.gate * self.dropout(self.down(self.experts[expert](hidden).tanh()))
+
+
+class Net(nn.Module):
+    def __init__(self, dropout=0.0, seed=0):
+        super().__init__()
+        torch.manual_seed(seed)
+        self.embedding, self.head = nn.Embedding(11, 8), nn.Linear(8, 11)
+        self.head.weight = self.embedding.weight
+        self.blocks = nn.ModuleList(Block(dropout) for _ in range(3))
+        self.temperature = nn.Parameter(torch.tensor(0.5))
+        self.register_buffer("shift", torch.rand(8))
+        self.blocks[0].down.requires_grad_(False)
+
+    def forward(self, text, expert=0, call=lambda block, *inputs: block(*inputs)):
+        hidden = self.embedding(text) + self.shift.to(self.embedding.weight.dtype)
+        for block in self.blocks:
+            hidden = call(block, hidden, expert)
+        return self.head(hidden) * self.temperature
+
+
+class Meta(Net):
+    def init_weights(self):
+        self.load_state_dict(Net().state_dict())
+
+
+def batches(count, seed=0):
+    generator = torch.Generator().manual_seed(seed)
+    texts = [torch.randint(1, 11, (2 + n % 3, 3 + n % 4), generator=generator) for n in range(count)]
+    return [{"text": text, "number": number} for number, text in enumerate(texts)]
+
+
+def step(model, batch, **options):
+    text = batch["text"]
+    logits = model(text[:, :-1], batch.get("number", 0) % 5 % 2, **options)
+    wide = logits.to(torch.promote_types(logits.dtype, torch.float32))
+    total = nn.functional.cross_entropy(wide.mT, text[:, 1:], ignore_index=0, reduction="sum")
+    return Mean(total, (text[:, 1:] != 0).sum())
+
+
+def adamw(model):
+    return torch.optim.AdamW(model.parameters(), 0.02, weight_decay=0.1, eps=1e-4)
+
+
+def engine(
+    *plugins, model=None, count=13, window=WINDOW, run_dir=None, checkpoints=None, shard=None, **fields
+):
+    usual = {"step": step, "optimizer": adamw, "epochs": 2, "accumulate": window // RANKS}
+    usual |= {"train_data": batches(count)[RANK::RANKS], "eval_data": batches(4, 1)[RANK::RANKS]}
+    recipe = Recipe(model=model or Net(seed=RANK).double(), **usual | fields)
+    options = {"run_dir": run_dir, "checkpoints": checkpoints or Checkpoints()}
+    return Engine(
+        recipe, plugins=[*plugins, *([shard or Shard()] * (shard is not False))], device="cpu", **options
+    )
+
+
+def trained(engine):
+    history = engine.train()
+    state = engine.state_dict()
+    return {"history": history, "model": dict(state["model"]), "extra": state["extra_parameters"]}
+
+
+def refusal(function):
+    try:
+        function()
+    except Exception as error:
+        return "\n".join([f"{type(error).__name__}: {error}", *getattr(error, "__notes__", ())])
+
+
+# These must give what one process does.
+
+
+def plain(folder):
+    return trained(engine(GradClip(noise=0.01, value=0.2, norm=0.5)))
+
+
+def one_batch(folder):
+    return trained(engine(count=1, eval_data=batches(1)[RANK::RANKS]))
+
+
+def without_loss(folder):
+    def moody(model, batch):
+        if (number := batch["number"]) % 7 == 1:
+            return None
+        mean = step(model, batch)
+        return {2: None, 4: Mean(mean.total * math.nan, torch.tensor(0))}.get(number % 7, mean)
+
+    return trained(engine(step=moody, eval_data=None))
+
+
+def default_optimizer(folder):
+    return trained(engine(optimizer=None))
+
+
+def optimizer_made_before(folder):
+    model = Net().double()
+    offset = nn.Parameter(torch.ones(3, dtype=torch.float64))
+    optimizer = torch.optim.Adagrad(
+        [*model.parameters(), offset], 0.1, initial_accumulator_value=1, foreach=True
+    )
+
+    def shifted(model, batch):
+        mean = step(model, batch)
+        return Mean(mean.total * (offset.square().mean() if batch["number"] % 6 == 1 else 1), mean.count)
+
+    return trained(engine(GradClip(norm=0.1), model=model, optimizer=optimizer, step=shifted))
+
+
+class Sign(torch.optim.Optimizer):
+    def __init__(self, params, lr):
+        super().__init__(params, {"lr": lr})
+
+    @torch.no_grad()
+    def step(self, closure=None):
+        for parameter in (p for group in self.param_groups for p in group["params"] if p.grad is not None):
+            parameter.sub_(parameter.grad.tanh(), alpha=self.param_groups[0]["lr"])
+
+
+def own_optimizer(folder):
+    return trained(engine(optimizer=lambda model: Sign(model.parameters(), 0.05)))
+
+
+def recomputed(folder):
+    def call(block, hidden, expert):
+        return checkpoint(block, hidden, expert, use_reentrant=False)
+
+    return trained(engine(step=lambda model, batch: step(model, batch, call=call)))
+
+
+def compiled(folder):
+    return trained(engine(Compile(backend="eager"), count=3, epochs=1, eval_data=None))
+
+
+def overflow_in_one_shard(folder):
+    def spiked(model, batch):
+        if batch["number"] == 7 and model.training:
+            mask = torch.tensor([1.0] * 10 + [math.inf])
+            handle = model.head.bias.register_hook(lambda gradient: (handle.remove(), gradient * mask)[1])
+        return step(model, batch)
+
+    events = Events()
+    found = trained(engine(Amp(dtype="float32", scaler=True, growth_interval=2), events, step=spiked))
+    return found, [event.metrics["loss_scale"] for event in events.windows]
+
+
+def bad_batch(folder):
+    def spoiled(model, batch):
+        mean = step(model, batch)
+        return Mean(mean.total * (math.nan if batch["number"] == 7 else 1), mean.count)
+
+    made = engine(step=spoiled)
+    stopped = refusal(engine(step=spoiled, on_nonfinite="stop", run_dir=folder).train)
+    return trained(made), made.run.skipped, "the step function's own arithmetic" in stopped
+
+
+class Thaw:
+    name = "thaw"
+
+    @hookimpl
+    def report(self, run):
+        run.model.blocks[0].requires_grad_(run.updates >= 2)
+
+
+def thawed(folder):
+    model = Net().double()
+    model.blocks[0].requires_grad_(False)
+    return trained(engine(Thaw(), model=model))
+
+
+class Watcher:
+    """On the first rank alone, it asks for the norm and calls the model."""
+
+    name = "watcher"
+
+    def __init__(self):
+        self.seen = []
+
+    @hookimpl
+    def grad_transforms(self, run):
+        return [
+            (stage, lambda step, _: run.rank or self.seen.append(float(step.grad_norm()))) for stage in Stage
+        ]
+
+    @hookimpl
+    def report(self, run, event):
+        if event.kind == "epoch" and run.rank == 0:
+            with torch.no_grad():
+                self.seen.append(run.model(torch.tensor([[3]])).sum().item())
+
+
+def watched(folder):
+    made = engine(watcher := Watcher(), GradClip(norm=0.5))
+    made.train()
+    return made.run.gather(watcher.seen)[0]
+
+
+def turns(folder):
+    def game(model, batch):
+        hidden = model.blocks[0](model.embedding(batch["text"]), 0)
+        yield "d", Mean(model.blocks[1](hidden.detach(), 1).square().sum(), len(hidden))
+        yield "g", None if batch["number"] == 3 else Mean(model.blocks[1](hidden, 1).cos().sum(), len(hidden))
+
+    def optimizers(model):
+        parts = {"d": model.blocks[1], "g": nn.ModuleList([model.blocks[0], model.embedding])}
+        return {name: adamw(part) for name, part in parts.items()}
+
+    return trained(engine(GradClip(norm=1), step=game, optimizer=optimizers))
+
+
+class Halves:
+    """Cuts odd batches in two, and every batch into rows once memory has run out."""
+
+    name = "halves"
+    tight = False
+
+    @hookimpl
+    def split_batch(self, step, cutter):
+        self.tight = self.tight or bool(cutter.too_large)
+        rows = list(range(len(step.batch["text"])))
+        parts = [[row] for row in rows] if self.tight else [rows[:1], rows[1:]][: 2 * (step.index % 2)]
+        return [(part, {}) for part in parts or [rows]]
+
+
+def pieces(folder):
+    """Memory runs out on one rank between two blocks: in a forward, a backward and an evaluation."""
+
+    def fail(*_):
+        raise torch.OutOfMemoryError("out of memory")
+
+    def cramped(where):
+        def run(model, batch):
+            def call(block, hidden, expert):
+                large = len(hidden) > 1 and batch.get("number", 7) == 7
+                if large and block is model.blocks[1]:
+                    hidden.register_hook(fail) if where == "backward" and model.training else fail()
+                return block(hidden, expert)
+
+            return step(model, batch, call=call)
+
+        return run
+
+    results = [
+        trained(engine(Halves(), step=cramped(where), eval_data=None)) for where in ("forward", "backward")
+    ]
+    data = [{"text": batch["text"][: 1 + n]} for n, batch in enumerate(batches(5))]
+    return results, engine(step=cramped("forward")).evaluate(data[RANK::RANKS])
+
+
+def scored(folder):
+    """Each batch is decoded for another number of steps."""
+
+    def decode(model, batch):
+        text = batch["text"][:, :1]
+        for _ in range(1 + int(batch["seq_idx"][0]) % 3):
+            text = model(text).argmax(-1)
+        return {"guess": text[:, 0]}
+
+    data = Batches([{"text": np.random.default_rng(n).integers(1, 11, 4)} for n in range(35)], max_seqs=1)
+    made = engine(
+        forward=decode, eval_data=data, epochs=1, score=lambda rows: {"sum": sum(r["guess"] for r in rows)}
+    )
+    history, rows = made.train(), [(int(row["seq_idx"]), int(row["guess"])) for row in made.forward(data)]
+    for _ in zip(range(1 + 2 * RANK), made.forward(data), strict=False):
+        pass  # each rank leaves this pass at another point
+    return history, sorted(row for part in made.run.gather(rows) for row in part)
+
+
+def meta(folder):
+    with torch.device("meta"):
+        model = Meta().double()
+    found = trained(engine(model=model, optimizer=adamw(model)))
+    return found, model.head.weight is model.embedding.weight
+
+
+def chosen_blocks(folder):
+    return [
+        trained(engine(shard=Shard(blocks=blocks), epochs=1)) for blocks in (["blocks.*.down", "head"], [])
+    ]
+
+
+def large_noise(folder):
+    """Gradients that are larger than a bucket of noise."""
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(700, 301), nn.Linear(301, 5)).double()
+    made = engine(
+        GradClip(noise=1),
+        model=model,
+        step=lambda model, batch: model(torch.zeros(700).double()).sum(),
+        optimizer=lambda model: torch.optim.SGD(model.parameters(), 1),
+        count=2,
+        epochs=1,
+        eval_data=None,
+    )
+    return trained(made)
+
+
+class Average:
+    """Scores with the mean of all weights so far."""
+
+    name = "mean"  # set up after bf16
+
+    @hookimpl
+    def setup(self, run):
+        self.means = [each.detach().clone() for each in run.model.parameters()]
+
+    @hookimpl
+    def report(self, run, event):
+        for mean, weight in zip(self.means, run.model.parameters(), strict=True):
+            if (event.kind, event.mode) == ("step", "train") and weight.requires_grad:
+                mean.lerp_(weight.detach(), 1 / (1 + run.updates))
+
+    @hookimpl
+    def eval_ctx(self, run):
+        self.weights = [each.detach() for each in run.model.parameters()]
+        return self
+
+    def __enter__(self, *_):
+        for mean, weight in zip(self.means, self.weights, strict=True):
+            kept = weight.clone()
+            weight.copy_(mean)
+            mean.copy_(kept)
+
+    __exit__ = __enter__
+
+    def state_dict(self):
+        return {"means": self.means}
+
+    def load_state_dict(self, state):
+        for mean, saved in zip(self.means, state["means"], strict=True):
+            mean.copy_(saved)
+
+
+def saving(run_dir, *plugins, **options):
+    policy = Checkpoints(every=2, keep_last=3, frozen=False, background=True)
+    return engine(Average(), *plugins, run_dir=run_dir, checkpoints=policy, **{"epochs": 3} | options)
+
+
+def saved(folder):
+    found, models = trained(saving(folder)), []
+    for choice in ("last", "best", "last:3"):
+        load_weights(model := Net().double(), folder, checkpoint=choice)
+        fresh = engine(Average())
+        fresh.load(folder, choice)
+        models.append((dict(model.state_dict()), fresh.evaluate(batches(4, 1)[RANK::RANKS])))
+    return found, models
+
+
+def taken_over(folder):
+    """The test has left a run of one process here, and for three ranks also one of two shards."""
+    return [trained(saving(each, epochs=4)) for each in sorted(folder.iterdir())]
+
+
+def as_replicas(folder):
+    saving(folder, epochs=1).train()
+    return trained(saving(folder, epochs=2, shard=False))
+
+
+AS_ONE_PROCESS = [
+    *(plain, one_batch, without_loss, default_optimizer, optimizer_made_before, own_optimizer, recomputed),
+    *(compiled, overflow_in_one_shard, bad_batch, thawed, watched, turns, pieces, scored, meta),
+    *(chosen_blocks, large_noise, saved, taken_over, as_replicas),
+]
+
+
+# These have tests of their own.
+
+
+def held(folder):
+    made = engine(epochs=1)
+    made.train()
+    parameters = [each for each in made.run.model.parameters() if each.ndim]
+    moments = [made.run.optimizers[0].state[each]["exp_avg"] for each in parameters if each.grad is not None]
+    return [(local_shard(each)[0].numel(), each.numel()) for each in [*parameters, *moments]]
+
+
+def narrow(folder):
+    """Windows of over 16 batches on a rank are summed with a carry."""
+    long = {"count": 108, "window": 54, "epochs": 1, "eval_data": None}
+    return [
+        trained(
+            engine(Bf16(), model=Net(), optimizer=lambda m: torch.optim.SGD(m.parameters(), 1e-3), **more)
+        )
+        for more in ({"epochs": 4}, long)
+    ]
+
+
+def resumed(folder):
+    def run(name, *plugins):
+        plugins = Bf16(), Amp(dtype="float32", scaler=True), GradClip(noise=0.01), *plugins
+        made = saving(folder / name, *plugins, model=Net(0.2), epochs=2)
+        return made, trained(made)
+
+    whole, parts = run("whole")[1], 1
+    while not (last := run("parts", Interrupt(2)))[0].done:
+        parts += 1
+    other = saving(folder / "other", Bf16(), Amp(dtype="float32", scaler=True), model=Net(0.2), epochs=2)
+    other.load_state_dict(last[0].state_dict())
+    return whole, last[1], parts, trained(other)
+
+
+class Lonely:
+    name = "lonely"
+
+    @hookimpl
+    def grad_transforms(self, run):
+        return [(Stage.INSPECT, lambda step, parameters: run.rank or run.gather(0))]
+
+
+class FullDisk:
+    """From the second epoch on, the last rank cannot write."""
+
+    name = "full disk"
+
+    @hookimpl
+    def report(self, run):
+        if run.epoch == 2 and RANK == RANKS - 1:
+            resource.setrlimit(resource.RLIMIT_FSIZE, (1000, resource.RLIM_INFINITY))
+
+
+def refusals(folder):
+    def skipping(model, batch):
+        return step(
+            model, batch, call=lambda block, x, n: x if block is model.blocks[RANK % 2] else block(x, n)
+        )
+
+    def penalty(model, batch):
+        inputs = torch.ones(8, dtype=torch.float64, requires_grad=True)
+        return torch.autograd.grad(model.blocks[1](inputs, 0).sum(), inputs, create_graph=True)[0].norm()
+
+    def on_meta(kind):
+        with torch.device("meta"):
+            return kind()
+
+    def one_thawed():
+        made = engine()
+        made.run.model.blocks[0].requires_grad_(RANK == 0)
+        made.train()
+
+    def full_disk(background):
+        run_dir = folder / f"full-{background}"
+        try:
+            engine(FullDisk(), run_dir=run_dir, checkpoints=Checkpoints(background=background)).train()
+        finally:
+            resource.setrlimit(resource.RLIMIT_FSIZE, (resource.RLIM_INFINITY,) * 2)
+
+    half = type("Half", (Net,), {"init_weights": lambda self: self.head.reset_parameters()})
+    cases = {
+        "paths": lambda: engine(step=skipping).train(),
+        "penalty": lambda: engine(step=penalty).train(),
+        "outside": lambda: engine(
+            step=lambda model, batch: model.blocks[1].down(torch.ones(13).double())
+        ).train(),
+        "regulariser": lambda: engine(step=lambda model, batch: model.blocks[1].gate.square().sum()).train(),
+        "thawed": one_thawed,
+        "lonely": lambda: engine(Lonely()).train(),
+        "adafactor": lambda: engine(optimizer=lambda model: torch.optim.Adafactor(model.parameters())),
+        "muon": lambda: engine(
+            optimizer=lambda m: torch.optim.Muon([p for p in m.parameters() if p.ndim == 2])
+        ),
+        "lbfgs": lambda: engine(optimizer=lambda model: torch.optim.LBFGS(model.parameters())),
+        "dtypes": lambda: engine(Bf16(keep_modules=["*.down"]), model=Net()),
+        "sparse": lambda: engine(model=nn.Embedding(3, 3, sparse=True)),
+        "shapes": lambda: engine(model=nn.Linear(2, 2 + RANK)),
+        "twice": lambda: engine(model=engine().run.model),
+        "no method": lambda: engine(model=on_meta(Net)),
+        "half made": lambda: engine(model=on_meta(half)),
+        "own disks": lambda: engine(run_dir=folder / f"disk-{RANK}").train(),
+        "full disk": lambda: full_disk(False),
+        "full disk in the background": lambda: full_disk(True),
+    }
+    return {name: refusal(case) for name, case in cases.items()}
+
+
+if __name__ == "__main__":
+    folder, results = Path(sys.argv[1]), {}
+    for name in sys.argv[2:]:
+        print("case", name, flush=True)
+        results[name] = copy.deepcopy(globals()[name](folder / name))
+        torch.save(results, folder / f"{RANK}.pt")
