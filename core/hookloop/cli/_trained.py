@@ -173,8 +173,10 @@ def _weights(options: dict[str, Any]) -> dict[str, Any]:
 
 
 def _unsharded(options: dict[str, Any]) -> tuple[Engine, Any]:
+    from .._base.shards import is_sharded
+
     engine, ranks = _restore(**options)
-    if engine.run._ranks.sharding:
+    if any(map(is_sharded, engine.run.model.parameters())):
         raise EngineError("export needs the whole model; run it in one process, without torchrun")
     return engine, ranks
 

@@ -1,5 +1,6 @@
 """The conformance kit, for a plugin's own tests. Importing it does not import torch."""
 
+import logging
 from collections.abc import Collection, Sequence
 
 __all__ = ["check_plugin"]
@@ -19,7 +20,8 @@ def check_plugin(
         plugin: An entry-point name, a class, a function that makes the plugin, or an instance, which
             is copied for each run and never used itself.
         observer: Also check that the plugin changes no result.
-        ranks: Also check, in two real processes, that two ranks stay equal.
+        ranks: Also check, in two real processes, that two ranks stay equal, and that shards give what
+            replicas do. The second only logs a warning, unless "shard" is in `beside`.
         beside: Other plugins to have in every run, given in the same ways.
         skip: Names of checks that the plugin fails on purpose.
 
@@ -29,6 +31,9 @@ def check_plugin(
     __tracebackhide__ = True
     from ._results import run_checks
 
-    results = run_checks(plugin, observer=observer, ranks=ranks, beside=beside, skip=skip)
+    results = list(run_checks(plugin, observer=observer, ranks=ranks, beside=beside, skip=skip))
+    for result in results:
+        if result.status == "warning":
+            logging.getLogger("hookloop").warning("%s", result)
     if failures := [str(result) for result in results if result.status == "FAILED"]:
         raise AssertionError("\n".join(["the plugin does not conform:", *failures]))

@@ -65,9 +65,9 @@ def check(
     with _quiet() as echo:
         for result in run_checks(make, observer=observer, ranks=ranks, beside=others, skip=skip):
             counts[result.status] += 1
-            color = {"ok": "green", "FAILED": "red", "not run": "yellow"}[result.status]
+            color = {"ok": "green", "FAILED": "red"}.get(result.status, "yellow")
             echo(click.style(result.status, fg=color) + str(result).removeprefix(result.status))
-    rest = f", {counts['not run']} not run" if counts["not run"] else ""
+    rest = "".join(f", {counts[status]} {status}" for status in ("warning", "not run") if counts[status])
     click.echo(f"\n{plugin}: {counts['ok']} ok, {counts['FAILED']} failed{rest}")
     sys.exit(1 if counts["FAILED"] else 0)
 

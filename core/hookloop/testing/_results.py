@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Literal
 
 from .._base.errors import EngineError, suggest
+from .._plugins import registry
 from . import _checks, _globals, _ranks
 from ._trial import Refusal, Subject, explain, maker
 
@@ -27,6 +28,7 @@ CHECKS: dict[Check, tuple[str, str | None]] = {
     _checks.cleanup: ("global state is restored, also after an exception", "modes"),
     _checks.observer: ("it only observes", "modes"),
     _ranks.ranks: ("two ranks stay equal", "modes"),
+    _ranks.shards: ("shards give what replicas do", "ranks"),
 }
 NAMES = [check.__name__ for check in CHECKS]
 
@@ -35,7 +37,7 @@ NAMES = [check.__name__ for check in CHECKS]
 class Result:
     name: str
     promise: str
-    status: Literal["ok", "FAILED", "not run"]
+    status: Literal["ok", "FAILED", "warning", "not run"]
     details: Sequence[str] = ()
 
     def __str__(self) -> str:
@@ -53,7 +55,7 @@ def run_checks(
     for name in skip:
         if name not in NAMES:
             raise EngineError(f"unknown check {name!r}{suggest(name, NAMES)}")
-    requested = {"observer": observer, "ranks": ranks}
+    requested = {"observer": observer, "ranks": ranks, "shards": ranks and _can_shard()}
     blockers: dict[str | None, str] = {}
     for check, (promise, needs) in CHECKS.items():
         name = check.__name__
@@ -68,7 +70,14 @@ def run_checks(
             result = _run(check, promise, plugin, beside)
             if result.status == "FAILED":
                 blockers[name] = name
+                # A plugin need not work under sharding, unless it is checked beside the plugin for that.
+                if name == "shards" and not any(_ranks.is_sharding(maker(each)()) for each in beside):
+                    result.status = "warning"
             yield result
+
+
+def _can_shard() -> bool:
+    return _ranks.SHARD in registry.installed()
 
 
 def _run(check: Check, promise: str, plugin: object, beside: Sequence[object]) -> Result:

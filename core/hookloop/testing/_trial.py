@@ -19,7 +19,9 @@ from .._api.hooks import hookimpl
 from .._api.recipe import Mean, Recipe
 from .._api.run import Event
 from .._base import rng
+from .._base.containers import map_tensors
 from .._base.errors import EngineError
+from .._base.shards import whole
 from .._engine import Engine
 from .._plugins import registry
 
@@ -97,6 +99,10 @@ def _copy(plugin: Any) -> Any:
         raise Fault(f"the instance cannot be copied ({error}); give a function that makes one") from None
 
 
+def _copied(state: Any) -> Any:
+    return copy.deepcopy(map_tensors(whole, state))
+
+
 @dataclass
 class Recorder:
     """Keeps each training window's metrics, and asks for a stop after the listed batches."""
@@ -122,7 +128,7 @@ class Trial:
     recorder: Recorder
 
     def weights(self) -> dict[str, Tensor]:
-        return {name: value.clone() for name, value in self.engine.run.model.state_dict().items()}
+        return {name: whole(value).clone() for name, value in self.engine.run.model.state_dict().items()}
 
     def evaluate(self) -> float:
         return self.engine.evaluate(batches(2, seed=1))["loss"]
@@ -136,12 +142,12 @@ class Trial:
         states = {weight: state for each in run.optimizers for weight, state in each.state.items()}
         outcome = {
             WEIGHTS: self.weights(),
-            MOMENTS: copy.deepcopy([states.get(weight) for weight in run.model.parameters()]),
+            MOMENTS: _copied([states.get(weight) for weight in run.model.parameters()]),
             "the training loss": [window.get("loss") for window in windows],
             "the learning rate": [window.get("lr") for window in windows],
             "the epochs' dev/loss": [epoch.get("dev/loss") for epoch in history],
             "the global random generators": rng.capture(run.device),
-            STATE: copy.deepcopy(getattr(self.plugin, "state_dict", dict)()),
+            STATE: _copied(getattr(self.plugin, "state_dict", dict)()),
         }
         for key in sorted({key for window in windows for key in window} - {"loss", "lr"}):
             outcome[f"{LOGGED}{key!r}"] = [window.get(key) for window in windows]

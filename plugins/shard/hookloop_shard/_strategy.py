@@ -102,6 +102,8 @@ class Sharding:
 
         # All ranks must begin alike, whatever each did last. FSDP prefetches by the order of past calls.
         self._model.end_backward()
+        for unit in self._model.units:
+            unit.require_same_parameters()
         with self._taking_turn(Next.FORWARD):
             self._model.root(losses)
         if not torch.is_grad_enabled():

@@ -31,6 +31,15 @@ class Unit:
     def is_gathered(self) -> bool:
         return bool(self._slots) and not isinstance(getattr(*self._slots[0]), DTensor)
 
+    def require_same_parameters(self) -> None:
+        """FSDP would put the old one back, in silence."""
+        for (module, name), shard in zip(self._slots, self.shards, strict=True):
+            if getattr(module, name, None) is not shard:
+                raise EngineError(
+                    f"shard: the {name!r} of a {type(module).__name__} in {self.name} has been replaced; "
+                    "change a sharded parameter in place, or use replicas"
+                )
+
     def require_one_dtype(self) -> None:
         if len(dtypes := {str(shard.dtype) for shard in self.shards if shard.requires_grad}) > 1:
             raise EngineError(

@@ -180,7 +180,7 @@ def test_the_default_blocks_are_the_called_members_of_the_outermost_lists(caplog
 
 
 def test_bad_blocks_are_refused_in_one_process_too():
-    with pytest.raises(EngineError, match="'Blok' in blocks.*did you mean 'Block'"):
+    with pytest.raises(EngineError, match=r"'Blok' in blocks.*did you mean 'Block'"):
         cases.engine(shard=Shard(blocks="Blok"))
     with pytest.raises(TypeError, match="list of names"):
         Shard(blocks=[3])
