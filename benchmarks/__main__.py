@@ -21,6 +21,7 @@ NAMES = (
     "precision",
     "scaling",
     "checkpoint",
+    "sharding",
     "compiled",
     "bf16_update",
     "planning",

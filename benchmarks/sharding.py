@@ -195,11 +195,11 @@ def memory(device: torch.device, width: int = 512) -> None:
     show(f"Peak MiB on each rank; {count:,} parameters, AdamW", ["", *peaks], rows)
 
 
-def main(device: torch.device, rounds: int = 5, steps: int = 6, width: int = 512) -> None:
+def main(device: torch.device, rounds: int = 5, steps: int = 6, width: int = 512, peaks: bool = True) -> None:
     if device.type != "cpu" and torch.accelerator.device_count() < RANKS:
         print("\nEach of the two ranks needs a device of its own, and there is one.")
         return
-    if device.type != "cpu" or os.path.exists("/proc/self/clear_refs"):
+    if peaks and (device.type != "cpu" or os.path.exists("/proc/self/clear_refs")):
         memory(device, width)
     results = _on_ranks(device, _times, width, steps, rounds)[0]
     for name, ((_, weights), *_) in results.items():

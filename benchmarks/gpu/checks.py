@@ -30,7 +30,7 @@ _PYTEST = "-m pytest -q --tb=short --show-capture=no -p no:cacheprovider --conti
 CHECKS = [
     Check("resume", "-m benchmarks.gpu.resume {device}", 90),
     Check("memory", "-m benchmarks.gpu.memory {device}", 60),
-    Check("ranks", "-m benchmarks.gpu.ranks {device}", 90),
+    Check("ranks", "-m benchmarks.gpu.ranks {device}", 120),
     Check("precision", "-m benchmarks precision --device {device}", 150),
     Check("microbatch", "-m benchmarks.paragraphs {device}", 60),
     Check("tests", f"{_PYTEST} -m cuda {_test_files()}", 400),

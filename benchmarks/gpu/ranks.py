@@ -1,6 +1,7 @@
 """As many ranks as there are devices train what one process does with gradient accumulation."""
 
 import socket
+import subprocess
 import sys
 import tempfile
 from pathlib import Path
@@ -24,12 +25,17 @@ def main(device: str, folder: Path) -> None:
         f"-m torch.distributed.run --nproc-per-node {ranks} --master-addr 127.0.0.1 --master-port {port}"
     )
     engine_run(device, *FLAGS, "--run-dir", folder / "ranks", launcher=torchrun.split())
+    sharded = "--plugin=shard", "--set=shard.blocks=Linear", "--run-dir", folder / "shards"
+    engine_run(device, *FLAGS, *sharded, launcher=torchrun.split())
     engine_run(device, *FLAGS, "--run-dir", folder / "alone", f"--set=accumulate={ranks}")
     together, alone = last_checkpoint(folder / "ranks"), last_checkpoint(folder / "alone")
     if together["world_size"] != ranks:
         sys.exit(f"{together['world_size']} ranks took part, not {ranks}")
     torch.testing.assert_close(together["model"], alone["model"], rtol=1e-4, atol=1e-5)
-    print(f"{ranks} ranks, with uneven data, end with the weights of one process with accumulate={ranks}.")
+    export = ["export", folder / "shards", "--out", folder / "shards.pt"]
+    subprocess.run([sys.executable, "-m", "hookloop", *map(str, export)], check=True)
+    torch.testing.assert_close(torch.load(folder / "shards.pt"), alone["model"], rtol=1e-4, atol=1e-5)
+    print(f"{ranks} replicas and {ranks} shards end with the weights of one process with accumulate={ranks}.")
 
 
 if __name__ == "__main__":

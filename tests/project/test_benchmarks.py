@@ -24,6 +24,7 @@ SMALL = {
     "precision": {"size": precision.Size(width=16, layers=1, sequences=1, length=4, steps=1)},
     "scaling": {"steps": 5},
     "checkpoint": {"width": 8},
+    "sharding": {"steps": 1, "width": 8, "peaks": False},
     "compiled": {"names": ["demo"], "backend": "eager"},
     "bf16_update": {"steps": 1, "width": 16, "rows": 100},
     "planning": {"sizes": [1000, 10_000]},

@@ -53,8 +53,9 @@ class Carries:
     def _add(self, parameter: Tensor, gradient: Tensor | None) -> Tensor | None:
         if gradient is None or gradient.is_sparse or (total := parameter.grad) is None:
             return None
+        # In place, since the plugin's mode makes the sum of two scalars float32.
         if (carry := self._carries.get(parameter)) is not None:
-            gradient = gradient + carry
-        arrives = (total + gradient).sub_(total)
+            gradient = carry.add_(gradient)
+        arrives = total.clone().add_(gradient).sub_(total)
         self._carries[parameter] = arrives.neg_().add_(gradient)
         return gradient

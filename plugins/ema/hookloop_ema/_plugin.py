@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
-from hookloop import Run, hookimpl
+from hookloop import Run, hookimpl, local_shard
 
 
 @dataclass(kw_only=True)
@@ -65,14 +65,15 @@ class Ema:
         """Within this, the model has the averages. The trained weights wait in the host's memory."""
         # In place, since CUDA graphs, cuDNN's LSTM and sharding all hold on to a weight's memory.
         swapped = [weight for weight in self.averages if self._average(weight) is not None]
-        trained = [weight.detach().to("cpu", copy=True) for weight in swapped]
+        held = [local_shard(weight.detach())[0] for weight in swapped]
+        trained = [each.to("cpu", copy=True) for each in held]
         try:
             for weight in swapped:
                 weight.detach().copy_(self.averages[weight])
             yield
         finally:
-            for weight, value in zip(swapped, trained, strict=True):
-                weight.detach().copy_(value)
+            for each, value in zip(held, trained, strict=True):
+                each.copy_(value)
 
     def _average(self, weight: Tensor) -> Tensor | None:
         """A weight that training has resized starts anew."""
@@ -93,10 +94,15 @@ class Ema:
 
     def load_state_dict(self, state: dict[str, Tensor]) -> None:
         self.averages = {
-            weight: state[name].to(weight.device, copy=True)
-            for name, weight in self.weights.items()
-            if name in state
+            weight: _placed(state[name], weight) for name, weight in self.weights.items() if name in state
         }
+
+
+def _placed(average: Tensor, weight: Tensor) -> Tensor:
+    """Where the weight is, and in shards if that is."""
+    if is_lazy(weight) or average.shape != weight.shape:  # the engine is yet to give the weight its shape
+        return average.to(weight.device, copy=True)
+    return torch.empty_like(weight, dtype=average.dtype).copy_(average)
 
 
 def _parameters(optimizer: Optimizer) -> list[Tensor]:

@@ -26,7 +26,9 @@ from hookloop.data import Batches
 from hookloop_amp import Amp
 from hookloop_bf16 import Bf16
 from hookloop_compile import Compile
+from hookloop_ema import Ema
 from hookloop_gradclip import GradClip
+from hookloop_microbatch import Microbatch
 from hookloop_shard import Shard
 from kit import Events, Interrupt
 
@@ -290,6 +292,12 @@ def pieces(folder):
     return results, engine(step=cramped("forward")).evaluate(data[RANK::RANKS])
 
 
+def micro_batches(folder):
+    lengths = [3 + 5 * (n % 5 == 0) + n % 3 for n in range(30)]
+    data = Batches([{"text": np.random.default_rng(n).integers(1, 11, n)} for n in lengths], max_seqs=4)
+    return trained(engine(Microbatch(max_frames=14), train_data=data, eval_data=data))
+
+
 def scored(folder):
     """Each batch is decoded for another number of steps."""
 
@@ -338,52 +346,16 @@ def large_noise(folder):
     return trained(made)
 
 
-class Average:
-    """Scores with the mean of all weights so far."""
-
-    name = "mean"  # set up after bf16
-
-    @hookimpl
-    def setup(self, run):
-        self.means = [each.detach().clone() for each in run.model.parameters()]
-
-    @hookimpl
-    def report(self, run, event):
-        for mean, weight in zip(self.means, run.model.parameters(), strict=True):
-            if (event.kind, event.mode) == ("step", "train") and weight.requires_grad:
-                mean.lerp_(weight.detach(), 1 / (1 + run.updates))
-
-    @hookimpl
-    def eval_ctx(self, run):
-        self.weights = [each.detach() for each in run.model.parameters()]
-        return self
-
-    def __enter__(self, *_):
-        for mean, weight in zip(self.means, self.weights, strict=True):
-            kept = weight.clone()
-            weight.copy_(mean)
-            mean.copy_(kept)
-
-    __exit__ = __enter__
-
-    def state_dict(self):
-        return {"means": self.means}
-
-    def load_state_dict(self, state):
-        for mean, saved in zip(self.means, state["means"], strict=True):
-            mean.copy_(saved)
-
-
 def saving(run_dir, *plugins, **options):
     policy = Checkpoints(every=2, keep_last=3, frozen=False, background=True)
-    return engine(Average(), *plugins, run_dir=run_dir, checkpoints=policy, **{"epochs": 3} | options)
+    return engine(Ema(decay=0.8), *plugins, run_dir=run_dir, checkpoints=policy, **{"epochs": 3} | options)
 
 
 def saved(folder):
     found, models = trained(saving(folder)), []
     for choice in ("last", "best", "last:3"):
         load_weights(model := Net().double(), folder, checkpoint=choice)
-        fresh = engine(Average())
+        fresh = engine(Ema())
         fresh.load(folder, choice)
         models.append((dict(model.state_dict()), fresh.evaluate(batches(4, 1)[RANK::RANKS])))
     return found, models
@@ -401,7 +373,18 @@ def as_replicas(folder):
 
 AS_ONE_PROCESS = [
     *(plain, one_batch, without_loss, default_optimizer, optimizer_made_before, own_optimizer, recomputed),
-    *(compiled, overflow_in_one_shard, bad_batch, thawed, watched, turns, pieces, scored, meta),
+    *(
+        compiled,
+        overflow_in_one_shard,
+        bad_batch,
+        thawed,
+        watched,
+        turns,
+        pieces,
+        micro_batches,
+        scored,
+        meta,
+    ),
     *(chosen_blocks, large_noise, saved, taken_over, as_replicas),
 ]
 
@@ -480,6 +463,11 @@ def refusals(folder):
         made.run.model.blocks[0].requires_grad_(RANK == 0)
         made.train()
 
+    def pruned():
+        made = engine()
+        made.run.model.head.bias = nn.Parameter(torch.zeros(11))
+        made.train()
+
     def full_disk(background):
         run_dir = folder / f"full-{background}"
         try:
@@ -496,6 +484,7 @@ def refusals(folder):
         ).train(),
         "regulariser": lambda: engine(step=lambda model, batch: model.blocks[1].gate.square().sum()).train(),
         "thawed": one_thawed,
+        "replaced": pruned,
         "lonely": lambda: engine(Lonely()).train(),
         "adafactor": lambda: engine(optimizer=lambda model: torch.optim.Adafactor(model.parameters())),
         "muon": lambda: engine(

@@ -106,6 +106,7 @@ def _refuses(two):
         "outside": "whole only inside a call of that block",
         "regulariser": "computed from shards",
         "thawed": "train the same blocks",
+        "replaced": "'bias' of a Linear in the parameters outside the blocks has been replaced",
         "lonely": "run.gather",
         "adafactor": "cannot use Adafactor",
         "muon": "cannot use Muon",
