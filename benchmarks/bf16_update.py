@@ -12,7 +12,7 @@ from torch import nn
 from hookloop import Engine, Recipe, hookimpl
 from hookloop_bf16 import Bf16
 
-from . import transformer
+from . import tiny, transformer
 from ._rounds import alternate, duration, ratio, show
 from ._work import Stopwatch, now
 
@@ -48,6 +48,13 @@ def one_table(device: torch.device, steps: int, rows: int) -> Recipe:
     model = nn.Sequential(nn.Embedding(rows, 256), nn.Linear(256, transformer.SYMBOLS))
     batch = (torch.randint(rows, (1, 16)), torch.randint(transformer.SYMBOLS, (16,)))
     return Recipe(model=model, step=transformer.step, train_data=Stopwatch([batch], steps, device))
+
+
+def small_tensors(device: torch.device, steps: int, tensors: int) -> Recipe:
+    """What each tensor costs in calls outweighs the arithmetic."""
+    model = nn.Sequential(*[nn.Sequential(nn.Linear(16, 16), nn.LayerNorm(16)) for _ in range(tensors // 4)])
+    batch = (torch.randn(16, 16), torch.randint(16, (16,)))
+    return Recipe(model=model, step=tiny.step, train_data=Stopwatch([batch], steps, device))
 
 
 def train(make: Callable[[], Recipe], side: str, device: torch.device) -> tuple[Meter, float]:
@@ -89,9 +96,17 @@ def compare(title: str, make: Callable[[int], Recipe], device: torch.device, rou
         for side in SIDES
     ]
     header = ["", "update, per parameter", "ratio (range)", "whole step", "bytes held", "peak bytes"]
-    show(f"{title}, {count / 1e6:.1f} million parameters, fused AdamW; {rounds} rounds", header, rows)
+    show(f"{title}, {count / 1e6:.3g} million parameters, fused AdamW; {rounds} rounds", header, rows)
 
 
-def main(device: torch.device, rounds: int = 5, steps: int = 4, width: int = 256, rows: int = 80_000) -> None:
+def main(
+    device: torch.device,
+    rounds: int = 5,
+    steps: int = 4,
+    width: int = 256,
+    rows: int = 80_000,
+    tensors: int = 2000,
+) -> None:
     compare("A transformer", lambda n: transformer.work(device, n, width).recipe(), device, rounds, steps)
     compare("One embedding table", lambda n: one_table(device, n, rows), device, rounds, steps)
+    compare(f"{tensors} small tensors", lambda n: small_tensors(device, n, tensors), device, rounds, steps)

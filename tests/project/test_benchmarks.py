@@ -26,7 +26,7 @@ SMALL = {
     "checkpoint": {"width": 8},
     "sharding": {"steps": 1, "width": 8, "peaks": False},
     "compiled": {"names": ["demo"], "backend": "eager"},
-    "bf16_update": {"steps": 1, "width": 16, "rows": 100},
+    "bf16_update": {"steps": 1, "width": 16, "rows": 100, "tensors": 8},
     "planning": {"sizes": [1000, 10_000]},
     "remaining": {"sequences": 160, "width": 8, "longest": 40},
 }

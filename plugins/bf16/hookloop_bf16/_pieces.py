@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
@@ -32,10 +33,13 @@ class Piece:
     """Part of a parameter."""
 
     parameter: Tensor
+    residual: Tensor
+    state: dict[str, Any]
+    """The parameter's optimizer state."""
+    before: dict[str, Any]
+    """The same, as the update found it."""
     index: Index
     gradient: Tensor
-    before: dict[str, Any]
-    """The parameter's optimizer state as the update found it."""
     gathered: bool = False
     """The index lists the rows of a sparse gradient, so that it gives copies and not views."""
     _copies: list[tuple[Tensor, Tensor]] = field(default_factory=list)
@@ -58,18 +62,20 @@ class Piece:
         return value.clone() if self.index and isinstance(value, Tensor) else value
 
 
-def dense_pieces(parameter: Tensor, gradient: Tensor, state: dict[str, Any], limit: int) -> Iterator[Piece]:
-    gradient = local_shard(gradient)[0]
-    for index in cut(gradient.shape, limit):
-        yield Piece(parameter, index, gradient[index] if index else gradient, state)
-
-
-def sparse_pieces(parameter: Tensor, gradient: Tensor, state: dict[str, Any], limit: int) -> Iterator[Piece]:
-    """Only the rows that have a gradient."""
+def pieces_of(
+    parameter: Tensor, residual: Tensor, state: dict[str, Any], gradient: Tensor, limit: int
+) -> Iterator[Piece]:
+    """With a sparse gradient, only the rows that have one."""
+    piece = partial(Piece, parameter, residual, state, dict(state))
+    if not gradient.is_sparse:
+        gradient = local_shard(gradient)[0]
+        for index in cut(gradient.shape, limit):
+            yield piece(index, gradient[index] if index else gradient)
+        return
     gradient = gradient.coalesce()
     rows = max(1, limit // max(1, math.prod(gradient.values().shape[1:])))
     for places, values in zip(gradient.indices().split(rows, 1), gradient.values().split(rows), strict=True):
-        yield Piece(parameter, tuple(places), values, state, gathered=True)
+        yield piece(tuple(places), values, gathered=True)
 
 
 def as_sparse(rows: Tensor) -> Tensor:

@@ -4,6 +4,7 @@ The optimizer works on stand-ins. Giving a real parameter another dtype, even fo
 replace the gradient accumulator on which DistributedDataParallel has its hook.
 """
 
+import itertools
 from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
@@ -12,8 +13,9 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from ._joined import Joined, can_join, is_small
 from ._optimizers import Reach, bare_step, is_per_element, parameters, reach
-from ._pieces import Piece, as_sparse, dense_pieces, sparse_pieces
+from ._pieces import Piece, as_sparse, pieces_of
 from ._residuals import Residuals
 from ._rounding import NARROW, Dither, Scratch, Shapes, Span, allocate, join, split
 
@@ -57,6 +59,8 @@ class _Buckets:
         self._device = generator.device
         total = sum([parameter.numel() for parameter in gradients])
         self._limit = max(_LEAST, min(total // 8, _MOST_ON_CPU if self._device.type == "cpu" else _MOST))
+        self._room = self._limit
+        """The elements that the bucket being filled can still take."""
         self._cuts = reach(optimizer) is Reach.ELEMENT
         self._scratch = Scratch(self._limit, self._device)
         self._step = bare_step(type(optimizer))
@@ -66,37 +70,53 @@ class _Buckets:
     def step(self) -> None:
         for group in self._optimizer.param_groups:
             bucket: list[Piece] = []
-            size = 0
+            self._room = self._limit
             for piece in self._pieces(group):
-                fits = self._cuts and size + piece.gradient.numel() <= self._limit
+                fits = self._cuts and piece.gradient.numel() <= self._room
                 if bucket and not (fits and _alike(piece, bucket[0])):
                     self._update(group, bucket)
-                    bucket, size = [], 0
+                    bucket, self._room = [], self._limit
                 bucket.append(piece)
-                size += piece.gradient.numel()
+                self._room -= piece.gradient.numel()
             if bucket:
                 self._update(group, bucket)
+        for parameter in [each for each, state in self._optimizer.state.items() if not state]:
+            del self._optimizer.state[parameter]  # plain SGD has none
 
     def _pieces(self, group: dict[str, Any]) -> Iterator[Piece]:
         # By size, so that the small ones share a bucket and equal ones follow each other.
-        for parameter in sorted(group["params"], key=Tensor.numel):
-            if (gradient := self._gradients.get(parameter)) is None:
+        present = sorted([each for each in group["params"] if each in self._gradients], key=Tensor.numel)
+        for (size, _), equals in itertools.groupby(present, lambda each: (each.numel(), each.dtype)):
+            waiting = list(equals)
+            if not (self._cuts and is_small(waiting[0])):
+                yield from self._one_by_one(group, waiting)
                 continue
+            while waiting:
+                count = self._room // size or self._limit // size  # to fill this bucket, or else the next
+                some, waiting = waiting[:count], waiting[count:]
+                gradients = [self._gradients[each] for each in some]
+                states = [self._optimizer.state[each] for each in some]
+                if can_join(some, gradients, states):
+                    yield Joined(some, [self._residuals[each] for each in some], gradients, states)
+                else:
+                    yield from self._one_by_one(group, some)
+
+    def _one_by_one(self, group: dict[str, Any], parameters: list[Tensor]) -> Iterator[Piece]:
+        for parameter in parameters:
+            gradient = self._gradients[parameter]
             if gradient.is_sparse and (group.get("momentum") or not self._cuts):
                 gradient = gradient.to_dense()  # rows without a gradient move too
-            pieces = sparse_pieces if gradient.is_sparse else dense_pieces
-            state = self._optimizer.state.get(parameter, {})
+            state = self._optimizer.state[parameter]
             for key, value in state.items():  # somebody may have put it there since `setup`
                 if is_per_element(key, value, parameter) and value.dtype is not torch.bfloat16:
                     state[key] = value.bfloat16()
-            yield from pieces(
-                parameter, gradient, dict(state), self._limit if self._cuts else parameter.numel()
-            )
+            limit = self._limit if self._cuts else parameter.numel()
+            yield from pieces_of(parameter, self._residuals[parameter], state, gradient, limit)
 
     def _update(self, group: dict[str, Any], bucket: list[Piece]) -> None:
         shapes = tuple([piece.gradient.shape for piece in bucket])
         weights = [piece.of(piece.parameter) for piece in bucket]
-        residuals = [piece.of(self._residuals[piece.parameter]) for piece in bucket]
+        residuals = [piece.of(piece.residual) for piece in bucket]
         exact, gradients = self._scratch.span("(weight)", shapes), self._scratch.span("(gradient)", shapes)
         join(weights, residuals, exact, spare=gradients)
         torch._foreach_copy_(gradients.values, [piece.gradient for piece in bucket])
@@ -140,26 +160,27 @@ class _Buckets:
         for key, example in states[0].items():
             if key not in lifted and not is_per_element(key, example, bucket[0].gradient):
                 for piece, state in zip(bucket, states, strict=True):
-                    self._optimizer.state[piece.parameter][key] = state[key]
+                    piece.state[key] = state[key]
                 continue
             span = self._scratch.span(key, shapes)
             if example is not span.values[0]:  # the optimizer has just made it
                 torch._foreach_copy_(span.values, [state[key] for state in states])
-            parts = lifted.get(key) or [piece.of(self._new_state(piece.parameter, key)) for piece in bucket]
+            parts = lifted.get(key) or [piece.of(_new_state(piece, key)) for piece in bucket]
             self._dither.round(span, parts)
-
-    def _new_state(self, parameter: Tensor, key: str) -> Tensor:
-        """bfloat16 also beside float16 weights, whose range is too small for a second moment."""
-        state: dict[str, Tensor] = self._optimizer.state[parameter]
-        if state.get(key) is None:
-            state[key] = torch.zeros_like(parameter, dtype=torch.bfloat16)
-        return state[key]
 
     def _fusing(self, group: dict[str, Any], bucket: list[Piece]) -> dict[str, bool]:
         """Where the user left it open, take the CPU's fused Adam: its state is the same, in one pass."""
         unchosen = group.get("fused", False) is None and group.get("foreach") is None
         plain = self._device.type == "cpu" and not (bucket[0].gathered or group.get("differentiable"))
         return {"fused": True} if unchosen and plain and "amsgrad" in group else {}
+
+
+def _new_state(piece: Piece, key: str) -> Tensor:
+    """bfloat16 also beside float16 weights, whose range is too small for a second moment."""
+    state: dict[str, Tensor] = piece.state
+    if state.get(key) is None:
+        state[key] = torch.zeros_like(piece.parameter, dtype=torch.bfloat16)
+    return state[key]
 
 
 def _alike(one: Piece, other: Piece) -> bool:

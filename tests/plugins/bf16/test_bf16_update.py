@@ -15,6 +15,7 @@ from torch.utils._pytree import tree_leaves
 
 from hookloop import Engine, EngineError, Recipe, hookimpl, load_weights
 from hookloop_bf16 import Bf16
+from hookloop_bf16._joined import Joined
 from kit import Events, Interrupt, apply, assert_same_weights, descend, descent
 
 
@@ -137,6 +138,31 @@ def test_parameters_that_sometimes_have_no_gradient_keep_their_own_step_count():
     for number, batch in enumerate(batches):
         batch[number % 2] = None
     assert_follows_float32(optim.Adam, [(9,)] * 3, batches)
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+@pytest.mark.parametrize("name", [name for name in OPTIMIZERS if name not in ("Adafactor", "Muon", "Lion")])
+def test_joining_small_parameters_changes_no_bit(name, dtype, monkeypatch):
+    """They fill several buckets, come in two shapes of one size, and one misses an update."""
+    shapes = [(16,)] * 4 + [(7,)] * 3 + [(3, 16), (16, 3)] * 2 + [(64, 16)] * 40
+    batches = gradients(shapes, 4)
+    batches[1][-1] = None
+
+    def train():
+        plugin, make = Bf16(dtype=dtype), OPTIMIZERS[name]
+        engine = engine_for(Weights(shapes), lambda m: make(m.parameters(), lr=1e-3), batches, [plugin])
+        engine.train()
+        state = engine.run.optimizers[0].state_dict()["state"]
+        return engine.run.model.state_dict(), plugin.state_dict()["residuals"], state
+
+    sizes, put_back = [], Joined.put_back
+    monkeypatch.setattr(
+        Joined, "put_back", lambda self: (sizes.append(self.gradient.numel()), put_back(self))
+    )
+    joined = train()
+    assert {64, 192, 16384} <= set(sizes)
+    monkeypatch.setattr("hookloop_bf16._update.is_small", lambda parameter: False)
+    torch.testing.assert_close(joined, train(), rtol=0, atol=0)
 
 
 def test_plain_sgd_is_float32_bit_for_bit_from_the_first_cast_on():
