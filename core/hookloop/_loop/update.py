@@ -104,6 +104,7 @@ class Update:
         run.global_train_step = window.first_step + window.size_on_all_ranks
 
     def _begin(self, step: Step) -> list[StepCall]:
+        step._log.turn = None  # the batch before has named one, and `pre_step` is for all turns
         if self._micro_batches:
             return self._micro_batches.begin(step)
         step.batch = self._to_device(step.batch)

@@ -155,6 +155,19 @@ def test_a_veto_before_the_turns_holds_for_all_and_one_within_for_its_own():
     assert [event.skipped for event in events.windows] == reasons
 
 
+def test_pre_step_is_outside_the_turns_for_each_batch_of_a_window():
+    class Veto:
+        name = "veto"
+
+        @hookimpl
+        def pre_step(self, step):
+            step.log("batch", step.batch)
+            step.skip("a bad batch", when=step.batch == 2)
+
+    (engine := pair(both, [1.0, 2.0], [Veto(), events := Events()], accumulate=2)).train()
+    assert (weights(engine), events.values("batch")) == ([0, 0], [2])
+
+
 def test_skips_in_a_row_count_for_each_optimizer_and_survive_a_resume():
     first, second = pair(both, [math.nan] * 40, [Interrupt(20)]), pair(both, [math.nan] * 40)
     first.train()
