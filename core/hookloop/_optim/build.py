@@ -20,6 +20,7 @@ from .._base.errors import EngineError
 from .._base.weights_only import as_plain
 from .._plugins.manager import Transform, requires_closure
 from .gradients import parameters_of
+from .schedule import require_rate_in_range
 
 RECIPE_SETTINGS = (
     "epochs",
@@ -52,6 +53,8 @@ def build_optimizers(recipe: Recipe, device: torch.device) -> tuple[list[Optimiz
             f"optimizer must be a torch optimizer, or a list or a mapping of them, not {made!r}"
         )
     _check_parameters(recipe.model, optimizers)
+    for group in [group for optimizer in optimizers for group in optimizer.param_groups]:
+        require_rate_in_range(group.get("lr"))
     if outside := [tensor for tensor in parameters_of(optimizers) if tensor.device != device]:
         from .._base.placement import move_trained
 

@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 
 from .._api.run import Run, Step
 from .._base.errors import EngineError, suggest
-from .schedule import Schedule
+from .schedule import Schedule, require_rate_in_range
 
 _INPUTS = ("learning_rate", "epoch", "epoch_continuous", "global_train_step", "updates")
 
@@ -70,6 +70,7 @@ class RateFunction(Schedule):
         rate = self._function(**{name: values[place] for name, place in self._inputs})
         if not isinstance(rate, float | Real | Tensor) or not 0 <= rate < math.inf:
             raise EngineError(f"the schedule must return a finite rate of 0 or more, not {rate!r}")
+        require_rate_in_range(rate)
         if isinstance(group["lr"], Tensor):  # a compiled or captured optimizer holds on to it
             group["lr"].fill_(rate)
         else:

@@ -7,6 +7,9 @@ from typing import Any
 from torch.optim import Optimizer
 
 from .._api.run import Run, Step
+from .._base.errors import EngineError
+
+_FLOAT32_MAX = 3.4e38
 
 
 class Schedule:
@@ -59,3 +62,8 @@ def make_schedule(run: Run) -> Schedule:
 
         return Schedulers(run)
     return Schedule(run)
+
+
+def require_rate_in_range(rate: object) -> None:
+    if isinstance(rate, float | int) and rate > _FLOAT32_MAX:
+        raise EngineError(f"the learning rate must be at most {_FLOAT32_MAX:g}, float32's limit, not {rate}")

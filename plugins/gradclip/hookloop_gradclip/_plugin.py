@@ -14,6 +14,8 @@ from ._clip import clip_norm, clip_value
 from ._gradients import dense, entries
 from ._noise import add_noise
 
+_MOST_NOISE = 1e38  # draws reach twice the deviation
+
 
 @dataclass(kw_only=True, eq=False)
 class GradClip:
@@ -40,6 +42,10 @@ class GradClip:
                     f"gradclip: {option} must be finite and not negative (0 turns it off), not {limit!r}"
                 )
             setattr(self, option, float(limit))
+        if self.noise and self.noise > _MOST_NOISE:
+            raise ValueError(
+                f"gradclip: noise must be at most {_MOST_NOISE:g}, near float32's limit, not {self.noise}"
+            )
 
     @hookimpl
     def grad_transforms(self, run: Run) -> list[tuple[Stage, Callable[[Step, list[nn.Parameter]], None]]]:

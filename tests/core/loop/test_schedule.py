@@ -98,6 +98,8 @@ def test_a_plateau_is_judged_once_per_evaluation():
     [
         ({"schedule": lambda update: 1}, "did you mean 'updates'"),
         ({"schedule": lambda: None}, "finite rate"),
+        ({"schedule": lambda: 1e300}, "at most 3.4e.38"),
+        ({"optimizer": lambda model: torch.optim.SGD(model.parameters(), 1e300)}, "at most 3.4e.38"),
         ({"schedule": lambda: -1}, "finite rate"),
         ({"schedule": lambda: math.nan}, "finite rate"),
         ({"schedule": lambda: 1, "lr_scheduler": lr_scheduler.ConstantLR}, "give one of them"),

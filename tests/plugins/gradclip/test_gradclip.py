@@ -217,6 +217,12 @@ def test_the_norm_is_taken_after_noise_and_value_clipping():
     assert [abs(weight) for weight in weights] == approx([0.1] * 400)
 
 
+def test_noise_beyond_float32_is_refused_and_the_most_is_added():
+    with pytest.raises(ValueError, match=r"noise must be at most 1e\+38"):
+        GradClip(noise=1e300)
+    assert 1e37 < max(descend([[0.0] * 400], [GradClip(noise=1e38)])) <= 2e38
+
+
 def test_lbfgs_is_refused_unless_everything_is_off():
     def train(plugin):
         recipe = Recipe(
