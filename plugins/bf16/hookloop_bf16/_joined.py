@@ -3,7 +3,7 @@
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ._optimizers import is_per_element
 from ._pieces import Piece
@@ -15,15 +15,16 @@ _VECTOR = 16
 
 def is_small(parameter: Tensor) -> bool:
     size = parameter.numel()
-    return parameter.is_cpu and 0 < size <= _LARGEST and size % _VECTOR == 0
+    plain = type(parameter) is nn.Parameter  # a shard is a subclass
+    return plain and parameter.is_cpu and 0 < size <= _LARGEST and size % _VECTOR == 0
 
 
 def can_join(parameters: list[Tensor], gradients: list[Tensor], states: list[dict[str, Any]]) -> bool:
     """Whether they are dense and have the same kinds of state, at the same `step`."""
     first = states[0]
-    if len(parameters) < 3 or any([each.is_sparse for each in gradients]):
+    if len(parameters) < 3 or any(each.is_sparse for each in gradients):
         return False
-    if any([state.keys() != first.keys() for state in states]):
+    if any(state.keys() != first.keys() for state in states):
         return False
     for key, example in first.items():
         values = [state[key] for state in states]
