@@ -73,6 +73,12 @@ def mel_filters() -> Tensor:
     return (1 - (mel[:, None] / mel[-1] * (MELS + 1) - torch.arange(1, MELS + 1)).abs()).clamp(min=0)
 
 
+def log_mel(audio: Tensor, window: Tensor, filters: Tensor) -> Tensor:
+    """(..., frame, mel), scaled to about unit range."""
+    spectrum = torch.stft(audio, WINDOW, HOP, window=window, pad_mode="constant", return_complex=True)
+    return (torch.log(spectrum.abs().square().mT @ filters + 1e-4) + 4) / 4
+
+
 class Model(nn.Module):
     def __init__(self, width: int = 96) -> None:
         super().__init__()
@@ -83,10 +89,7 @@ class Model(nn.Module):
         self.output = nn.Linear(width, len(ALPHABET))
 
     def forward(self, audio: Tensor, samples: Tensor) -> tuple[Tensor, Tensor]:
-        spectrum = torch.stft(
-            audio, WINDOW, HOP, window=self.window, pad_mode="constant", return_complex=True
-        )
-        features = (torch.log(spectrum.abs().square().mT @ self.filters + 1e-4) + 4) / 4
+        features = log_mel(audio, self.window, self.filters)
         frames = samples // HOP + 1
         features = features * ctc.within(frames, features.shape[1])[..., None]
         lengths = (frames + 1) // 2
@@ -104,9 +107,8 @@ def forward(model: nn.Module, batch: dict[str, Any]) -> dict[str, Tensor]:
     return {"text": labels.new_tensor(list(ALPHABET.encode()))[labels], "text_len": lengths}
 
 
-def recipe(
-    path: str = PATH, transcripts: str = TRANSCRIPTS, epochs: int = 30, lr: float = 0.003, workers: int = 0
-) -> Recipe:
+def recordings(path: str, transcripts: str) -> tuple[Recordings, Recordings]:
+    """Those to train on, and a tenth held out."""
     folder = Path(path)
     recorded = {file.relative_to(folder).with_suffix("").as_posix() for file in folder.rglob("*.wav")}
     if not recorded:
@@ -116,5 +118,12 @@ def recipe(
     for name, text in read_prompts(transcripts).items():
         if name in recorded:
             (train if zlib.crc32(name.encode()) % 10 else dev)[name] = text
-    data = Recordings(folder, train).batches("laplace", workers), Recordings(folder, dev).batches("sorted", 0)
+    return Recordings(folder, train), Recordings(folder, dev)
+
+
+def recipe(
+    path: str = PATH, transcripts: str = TRANSCRIPTS, epochs: int = 30, lr: float = 0.003, workers: int = 0
+) -> Recipe:
+    train, dev = recordings(path, transcripts)
+    data = train.batches("laplace", workers), dev.batches("sorted", 0)
     return ctc.make_recipe(Model(), step, forward, *data, epochs, lr)

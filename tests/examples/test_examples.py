@@ -4,6 +4,7 @@ import dataclasses
 import importlib
 import math
 import os
+import sys
 import wave
 from itertools import islice
 from pathlib import Path
@@ -107,6 +108,21 @@ def test_a_recording_sounds_the_same_in_any_batch():
     torch.testing.assert_close(alone[0], together[0, : lengths[0]], atol=1e-4, rtol=0)
 
 
+@PRECISIONS
+def test_the_gans_generator_and_critic_learn(plugins, monkeypatch):
+    speech()
+    with monkeypatch.context() as patch:
+        patch.delitem(sys.modules, "gan", raising=False)  # the tests have a module of that name
+        recipe = example("gan").recipe(epochs=3)
+        del sys.modules["gan"]
+    recipe = dataclasses.replace(recipe, train_data=list(islice(recipe.train_data, 15)))
+    engine = Engine(recipe, plugins=plugins, device="cpu")
+    before, history = engine.evaluate(recipe.eval_data), engine.train()
+    assert engine.run.skipped == 0
+    assert all(history[1][f"dev/{key}"] < 0.7 * before[key] for key in ("g/error", "d/loss"))
+    assert [each["train/g/loss"] > each["train/g/error"] for each in history] == [False, False, True]
+
+
 def test_a_recording_at_another_rate_is_refused(tmp_path):
     with wave.open(str(tmp_path / "hello.wav"), "w") as file:
         file.setparams((1, 2, 16000, 0, "NONE", ""))
@@ -128,5 +144,5 @@ def test_finetuning_lowers_the_held_out_loss():
     with torch.no_grad():
         mean = module.step(recipe.model, batch)
         torch.testing.assert_close(mean.total / mean.count, recipe.model(**batch, labels=labels).loss)
-    _, before, after = train_briefly(recipe, max_updates=2, accumulate=2, eval_data=dev, schedule=None)
+    _, before, after = train_briefly(recipe, max_updates=2, eval_data=dev, schedule=None)
     assert after < before - 0.1
