@@ -17,6 +17,7 @@ NAMES = (
     "tiny",
     "transformer",
     "cmudict",
+    "gan",
     "paragraphs",
     "precision",
     "scaling",
@@ -56,7 +57,7 @@ def main(names: tuple[str, ...], device: str, rounds: int | None) -> None:
 def _run(name: str, device: torch.device, rounds: int | None) -> None:
     torch.set_num_threads(1)
     click.echo(f"\n## {name}\n\n{hardware(device)}, one thread, torch {torch.__version__}")
-    if name in NAMES[:3] and (missing := missing_peers()):
+    if name in NAMES[:4] and (missing := missing_peers()):
         click.echo(f'Not installed, so left out: {", ".join(missing)}. Install with: pip install ".[bench]"')
     start = time.monotonic()
     try:

@@ -19,6 +19,7 @@ CPU = torch.device("cpu")
 SMALL = {
     "tiny": {"steps": 3},
     "transformer": {"steps": 1, "width": 64},
+    "gan": {"steps": 1},
     "cmudict": {"path": "words.dict"},
     "paragraphs": {"steps": 1, "offline": True},
     "precision": {"size": precision.Size(width=16, layers=1, sequences=1, length=4, steps=1)},
