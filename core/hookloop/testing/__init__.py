@@ -11,6 +11,7 @@ def check_plugin(
     *,
     observer: bool = False,
     ranks: bool = False,
+    turns: bool = False,
     beside: Sequence[object] = (),
     skip: Collection[str] = (),
 ) -> None:
@@ -22,6 +23,7 @@ def check_plugin(
         observer: Also check that the plugin changes no result.
         ranks: Also check, in two real processes, that two ranks stay equal, and that shards give what
             replicas do. The second only logs a warning, unless "shard" is in `beside`.
+        turns: Fail, and not only warn, if the plugin does not work with a step that yields.
         beside: Other plugins to have in every run, given in the same ways.
         skip: Names of checks that the plugin fails on purpose.
 
@@ -31,7 +33,7 @@ def check_plugin(
     __tracebackhide__ = True
     from ._results import run_checks
 
-    results = list(run_checks(plugin, observer=observer, ranks=ranks, beside=beside, skip=skip))
+    results = list(run_checks(plugin, observer=observer, ranks=ranks, turns=turns, beside=beside, skip=skip))
     for result in results:
         if result.status == "warning":
             logging.getLogger("hookloop").warning("%s", result)

@@ -10,6 +10,7 @@ from torch import nn
 
 from .._api.recipe import Mean
 from .._base.containers import map_leaves
+from .._base.errors import EngineError
 from .._base.rng import seed_all
 from .._plugins.validation import HOOKS
 from . import _globals
@@ -17,11 +18,13 @@ from ._probes import Adder, DrawWatcher, GradModeWatcher, Saboteur, Scaler
 from ._trial import (
     BATCHES,
     MOMENTS,
+    ROWS,
     STATE,
     WEIGHTS,
     Batch,
     Fault,
     Recorder,
+    Refusal,
     Subject,
     Trial,
     batches,
@@ -207,6 +210,39 @@ def optimizers(subject: Subject) -> None:
             require_same(one, two, "splitting the parameters over two equal optimizers", tolerance=1e-4)
         if still := set(differences(initial, one[WEIGHTS])) - set(differences(initial, two[WEIGHTS])):
             raise Fault(f"with two optimizers, {min(still)} is never updated")
+
+
+def turns(subject: Subject) -> None:
+    """With a step that yields, `run_ctx`, `backward`, the transforms and `optimizer_step` run for each turn,
+    which updates one optimizer and may be skipped alone. An event then has `d/loss` and `d/lr`, and no
+    `loss` or `lr`. Or raise `EngineError`."""
+
+    def single(model: nn.Module, batch: Batch) -> Any:
+        yield "body", classify(model, batch)
+
+    def several(model: nn.Module, batch: Batch) -> Any:
+        for name in "head", "head", "body":
+            loss = classify(model, batch)
+            spoiled = model.training and name == "body" and batch["seq_idx"][0] == ROWS
+            yield name, Mean(loss.total * torch.nan, loss.count) if spoiled else loss
+
+    def halves(model: nn.Sequential) -> dict[str, torch.optim.Optimizer]:
+        return {"body": optimizer(model[:2]), "head": optimizer(model[2:])}
+
+    with may_refuse():
+        one = subject.trial(step=single, optimizer=lambda m: {"body": optimizer(m)}, monitor="dev/body/loss")
+        two = subject.trial(step=several, optimizer=halves, monitor="dev/body/loss")
+    initial = two.weights()
+    try:
+        found, trained = one.train()[WEIGHTS], two.train()[WEIGHTS]
+    except EngineError as error:  # that a step yields may show only when it runs
+        raise Refusal(f"refused: {error}") from None
+    plain = subject.trial().train()[WEIGHTS]
+    require_same({WEIGHTS: plain}, {WEIGHTS: found}, "yielding the loss in place of returning it")
+    if not _finite(trained):
+        raise Fault("a skipped turn of NaN spoiled the weights")
+    if still := set(differences(initial, plain)) - set(differences(initial, trained)):
+        raise Fault(f"with several turns, {min(still)} is never updated")
 
 
 class _Planted(Exception):

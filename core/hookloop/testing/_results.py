@@ -25,6 +25,7 @@ CHECKS: dict[Check, tuple[str, str | None]] = {
     _checks.skips: ("a skipped update moves nothing", "repeats"),
     _checks.accumulation: ("accumulation works or is refused at start", "modes"),
     _checks.optimizers: ("two optimizers work or are refused at start", "repeats"),
+    _checks.turns: ("a step that yields works or is refused", "repeats"),
     _checks.cleanup: ("global state is restored, also after an exception", "modes"),
     _checks.observer: ("it only observes", "modes"),
     _ranks.ranks: ("two ranks stay equal", "modes"),
@@ -48,7 +49,13 @@ class Result:
 
 
 def run_checks(
-    plugin: object, *, observer: bool, ranks: bool, beside: Sequence[object], skip: Collection[str]
+    plugin: object,
+    *,
+    observer: bool,
+    ranks: bool,
+    turns: bool,
+    beside: Sequence[object],
+    skip: Collection[str],
 ) -> Iterator[Result]:
     if isinstance(beside, str) or isinstance(skip, str):
         raise EngineError("beside and skip must be lists, not strings")
@@ -72,6 +79,8 @@ def run_checks(
                 blockers[name] = name
                 # A plugin need not work under sharding, unless it is checked beside the plugin for that.
                 if name == "shards" and not any(_ranks.is_sharding(maker(each)()) for each in beside):
+                    result.status = "warning"
+                if name == "turns" and not turns:  # nor with a step that yields, unless it says so
                     result.status = "warning"
             yield result
 

@@ -64,12 +64,17 @@ class Bench:
         self.recipe, self._device, self._seed = recipe, device, seed
         self.precision = [each.name for each in recipe.plugins if each.name in PRECISION_PLUGINS]
         self._eval_data = first_eval_batches(recipe)  # a plugin may refuse a recipe that has none
+        self.turns: list[str] = []
+        """The names that the step has yielded with a loss in `first_batches`."""
+        self.turn: str | None = None
+        """The one to measure."""
 
     def first_batches(self, count: int) -> list[Any]:
         """As the engine hands them to plugins."""
         taker = _Taker(count)
         with self._engine(taker, accumulate=1) as engine:
             engine.train()
+        self.turns = list(taker.turns)
         return taker.batches
 
     def measure(self, batches: Sequence[Any], *, switch_off: Picker, low: bool = False) -> Measurement:
@@ -78,7 +83,7 @@ class Bench:
         It runs in float32, or with `low` under the recipe's amp and bf16.
         """
         model = self.recipe.model
-        probe = _Probe(partial(_switched_off, model, switch_off), self._reseed)
+        probe = _Probe(partial(_switched_off, model, switch_off), self._reseed, self.turn)
         # A scaler's first tries may overflow. Each gets copies, since a step may change its batch in place.
         tries = 20 if low else 1
         data = (map_tensors(torch.clone, batch) for _ in range(tries) for batch in batches)
@@ -132,12 +137,30 @@ def _switched_off(model: nn.Module, picks: Picker) -> Iterator[None]:
             setattr(*change)
 
 
+@contextmanager
+def _at_the_start(run: Run) -> Iterator[None]:
+    """A step that takes `run` has to see the same time in each part of a batch."""
+    now = run.global_train_step, run.epoch_continuous
+    run.global_train_step, run.epoch_continuous = 0, now[1] and 0.0
+    try:
+        yield
+    finally:
+        run.global_train_step, run.epoch_continuous = now
+
+
 class _Taker:
     name = "verify"
 
     def __init__(self, count: int) -> None:
         self.batches: list[Any] = []
+        self.turns: dict[str, None] = {}
         self._count = count
+
+    @hookimpl(wrapper=True)
+    def backward(self, step: Step) -> Any:
+        if step.turn is not None:
+            self.turns[step.turn] = None
+        return (yield)
 
     @hookimpl(wrapper=True)
     def pre_step(self, run: Run, step: Step) -> Any:
@@ -152,8 +175,9 @@ class _Taker:
 class _Probe:
     name = "verify"
 
-    def __init__(self, around: Callable[[], Any], reseed: Callable[[], None]) -> None:
-        self.found, self._around, self._reseed = Measurement(), around, reseed
+    def __init__(self, around: Callable[[], Any], reseed: Callable[[], None], turn: str | None) -> None:
+        self.found, self._around, self._reseed, self._turn = Measurement(), around, reseed, turn
+        self._training = self._taken = False
 
     @hookimpl
     def grad_transforms(self, run: Run) -> list[tuple[Stage, Any]]:
@@ -162,10 +186,11 @@ class _Probe:
 
     @hookimpl
     @contextmanager
-    def run_ctx(self, step: Step) -> Iterator[None]:
+    def run_ctx(self, run: Run, step: Step) -> Iterator[None]:
+        self._training = step.mode == "train"
         self._reseed()  # for each batch, so that a part draws the same alone as in a window
         before = random_streams(self.device)
-        with self._around(), SharedNoise():
+        with self._around(), SharedNoise(), _at_the_start(run):
             yield
         after = random_streams(self.device)
         self.found.random |= step.mode == "train" and any(before[key].distance(after[key]) for key in before)
@@ -177,23 +202,27 @@ class _Probe:
 
     def see(self, name: str, module: nn.Module, inputs: Any, output: Any) -> None:
         tensor = next((each for each in tensors_in(output) if each.is_floating_point()), None)
-        if tensor is not None and name not in self.found.outputs:
+        if self._training and tensor is not None and name not in self.found.outputs:
             flat = dense(tensor).flatten()
             self.found.outputs[name] = flat[:: len(flat) // _SAMPLE + 1].float().cpu().clone()
             self.found.epsilon = max(self.found.epsilon, torch.finfo(tensor.dtype).eps)
 
     def _take(self, step: Step, parameters: list[nn.Parameter]) -> None:
+        step.skip("only measured")
+        if step.turn != self._turn or self._taken:
+            return
+        self._taken = True  # the name may come again in this window
         gradients = {self._names[each]: dense(each.grad) for each in parameters if each.grad is not None}
         self.found.gradient = {
             name: each.to("cpu", torch.promote_types(each.dtype, torch.float32), copy=True)
             for name, each in gradients.items()
         }
-        step.skip("only measured")
 
     @hookimpl
     def report(self, run: Run, event: Event) -> None:
         if (event.kind, event.mode) == ("step", "train"):
-            self.found.loss = event.metrics.get("loss", math.nan)
+            self.found.loss = event.metrics.get(f"{self._turn}/loss" if self._turn else "loss", math.nan)
+            self._taken = False
             # Only an overflow in backward is worth another try: no loss scale mends the forward pass.
             if self.found.finite or not math.isfinite(self.found.loss):
                 run.request_stop()

@@ -24,7 +24,8 @@ class Curves:
 
     training: dict[str, Curve] = field(default_factory=lambda: defaultdict(Curve))
     evaluation: dict[str, Curve] = field(default_factory=lambda: defaultdict(Curve))
-    skipped: "array[float]" = field(default_factory=lambda: array("d"))
+    skipped: dict[str, "array[float]"] = field(default_factory=lambda: defaultdict(lambda: array("d")))
+    """The steps of skipped updates, by the key of their loss."""
     unreadable: int = 0
     """Lines that were left out, not counting a last one that is still being written."""
 
@@ -52,9 +53,12 @@ def _add(curves: Curves, record: Any) -> None:
     if record["kind"] not in ("step", "eval"):
         return
     step = float(record.pop("step"))
-    if record.get("skipped"):  # its loss and its norm are those of a batch that taught nothing
-        curves.skipped.append(step)
-        record = {key: value for key, value in record.items() if key not in ("loss", "grad_norm")}
+    if reason := record.get("skipped"):  # its loss and its norm are those of a batch that taught nothing
+        turns = [key.removesuffix("/loss") for key in record if key.endswith("/loss")]
+        for prefix in [f"{turn}/" for turn in turns if f" in turn {turn!r}" in str(reason)] or [""]:
+            curves.skipped[f"{prefix}loss"].append(step)
+            record.pop(f"{prefix}loss", None)
+            record.pop(f"{prefix}grad_norm", None)
     group = curves.training if record["kind"] == "step" else curves.evaluation
     for key, value in record.items():
         if type(value) in (int, float) and key != "epoch" and math.isfinite(value):

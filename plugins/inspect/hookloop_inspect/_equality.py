@@ -2,10 +2,11 @@
 
 import math
 import statistics
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from ._finding import Finding, Verdict, listing, percent
-from ._record import Marks, Record
+from ._record import Marks, Record, Window
 
 # In the order of cause and effect.
 _PARTS = {
@@ -62,10 +63,12 @@ class Difference:
     sizes: dict[str, float]
     """Each value that differs, with its relative distance."""
     clues: list[str]
+    turn: str | None = None
 
     def lines(self) -> list[str]:
         name, size = next(iter(self.sizes.items()))
         where = f" of update {self.window}" if self.window and self.part != "end" else ""
+        where += f", in the turn {self.turn!r}" if self.turn else ""
         sized = self.part not in ("batch", "input") and 1e-20 < size < math.inf
         details = ", ".join(filter(None, [name, f"by about {percent(size)}" * sized]))
         first = f"First difference: {_PARTS[self.part]}{where}" + (f" ({details})." if details else ".")
@@ -78,13 +81,24 @@ def first_difference(one: Record, other: Record, *, exact: bool = True) -> Diffe
         return Difference(0, "start", sizes, [])
     pairs = list(zip(one.windows, other.windows, strict=False))
     for number, (ours, theirs) in enumerate(pairs, 1):
-        for part in _PARTS if exact else ("batch", "lr", "loss", "evaluation"):
-            sizes = _differing(ours.parts.get(part, {}), theirs.parts.get(part, {}))
+        for turn, part, sizes in _compared(ours, theirs, exact):
             if sizes and (exact or part in ("batch", "lr") or max(sizes.values()) > _GROWN_ROUNDING):
                 # An evaluation finds things as the next window does.
                 near = pairs[min(number, len(pairs) - 1)] if part == "evaluation" else (ours, theirs)
-                return Difference(number, part, sizes, list(_differing(near[0].clues, near[1].clues)))
+                return Difference(number, part, sizes, list(_differing(near[0].clues, near[1].clues)), turn)
     return None if len(one.windows) == len(other.windows) else Difference(0, "end", {"": math.inf}, [])
+
+
+def _compared(
+    ours: Window, theirs: Window, exact: bool
+) -> Iterator[tuple[str | None, str, dict[str, float]]]:
+    """Turns come before the window's own loss: what one does to the weights shows in the next one's loss."""
+    for part in _PARTS if exact else ("batch", "lr", "loss", "evaluation"):
+        if part == "loss" and exact:
+            for one, other in zip(ours.turns, theirs.turns, strict=False):
+                for inner in "loss", "gradient", "weights":
+                    yield one.name, inner, _differing(one.parts.get(inner, {}), other.parts.get(inner, {}))
+        yield None, part, _differing(ours.parts.get(part, {}), theirs.parts.get(part, {}))
 
 
 def _differing(ours: Marks, theirs: Marks) -> dict[str, float]:

@@ -89,15 +89,21 @@ def _panels(runs: list[Curves], extra: tuple[str, ...]) -> list[Panel]:
             hint = f"did you mean {nearest[0]!r}?" if nearest else f"choose from {', '.join(sorted(known))}"
             raise EngineError(f"unknown metric {key!r}; {hint}")
     losses = [key for key, panel in known.items() if panel.evaluation and key.endswith("/loss")]
-    wanted = dict.fromkeys(["loss", *losses, "lr", "grad_norm", *extra])
+    keys = [key for run in runs if "loss" not in run.training for key in (*run.training, *run.skipped)]
+    turns = ["", *dict.fromkeys(key.removesuffix("loss") for key in keys if key.endswith("/loss"))]
+    known |= {
+        key: Panel(key, False) for key in keys if key not in known and key != "loss"
+    }  # skipped each time
+    training, rates, norms = ([turn + key for turn in turns] for key in ("loss", "lr", "grad_norm"))
+    wanted = dict.fromkeys([*training, *losses, *rates, *norms, *extra])
     return [known[key] for key in wanted if key in known] or list(known.values())
 
 
 def _draw_panel(axes: Axes, panel: Panel, runs: list[tuple[Curves, dict[str, Any]]]) -> None:
     low, high = math.inf, -math.inf
     for run, style in runs:
-        if run.skipped and panel.key == "loss":
-            steps = _thin(np.asarray(run.skipped), np.asarray(run.skipped))[2]
+        if skipped := run.skipped.get(panel.key):
+            steps = _thin(np.asarray(skipped), np.asarray(skipped))[2]
             at_foot = axes.get_xaxis_transform()
             axes.plot(steps, np.full(len(steps), 0.03), "x", color=style["color"], transform=at_foot)
         if (curve := panel.curve(run)) is None:
@@ -108,7 +114,7 @@ def _draw_panel(axes: Axes, panel: Panel, runs: list[tuple[Curves, dict[str, Any
         if len(steps) < len(curve.steps):  # a mean would hide the spikes
             axes.fill_between(steps, least, most, color=style["color"], alpha=0.18, linewidth=0)
         low, high = min(low, least.min()), max(high, most.max())
-    if panel.key != "lr" and low > 0 and high > 30 * low:
+    if panel.key.rpartition("/")[2] != "lr" and low > 0 and high > 30 * low:
         axes.set_yscale("log")
         axes.yaxis.set_major_formatter("{x:g}")
         axes.yaxis.set_minor_formatter(LogFormatter(labelOnlyBase=True))

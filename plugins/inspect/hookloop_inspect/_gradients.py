@@ -13,6 +13,9 @@ from ._finding import Finding, Verdict
 from ._trial import build
 
 _BATCHES = 4
+_WORST_FIRST = [Verdict.FAULT, Verdict.UNCHECKED, Verdict.EXPECTED, Verdict.OK]
+
+Question = Callable[[Bench, list[Any]], Finding]
 
 
 def check(job: Job) -> tuple[Finding, Finding]:
@@ -20,11 +23,27 @@ def check(job: Job) -> tuple[Finding, Finding]:
     torch.set_float32_matmul_precision("highest")  # a GPU would round float32 products to ten bits
     torch.backends.cudnn.allow_tf32 = False
     batches = bench.first_batches(_BATCHES)
-    # In this order, since bf16 casts the model for good.
-    return _attempt(_split.check, bench, batches), _attempt(_precision.check, bench, batches)
+    return _ask(_split.check, bench, batches), _ask(_precision.check, bench, batches)
 
 
-def _attempt(question: Callable[[Bench, list[Any]], Finding], bench: Bench, batches: list[Any]) -> Finding:
+def _ask(question: Question, bench: Bench, batches: list[Any]) -> Finding:
+    """For each turn by itself, or the larger gradient would hide a fault in the smaller."""
+    if not bench.turns:
+        return _attempt(question, bench, batches)
+    findings = {}
+    for turn in bench.turns:
+        bench.turn = turn
+        findings[turn] = _attempt(question, bench, batches)
+    worst = min((each.verdict for each in findings.values()), key=_WORST_FIRST.index)
+    if len({tuple(each.lines) for each in findings.values()}) == 1 and worst is Verdict.OK:
+        return findings[turn]
+    lines = []
+    for turn, finding in findings.items():
+        lines += [f"Turn {turn!r}: {finding.lines[0]}", *finding.lines[1:]]
+    return Finding(worst, *lines)
+
+
+def _attempt(question: Question, bench: Bench, batches: list[Any]) -> Finding:
     try:
         return question(bench, batches)
     except Exception as error:  # the recipe has trained, so what it cannot do is the experiment

@@ -29,6 +29,14 @@ Marks = dict[str, Mark]
 
 
 @dataclass
+class Turn:
+    name: str
+    parts: dict[str, Marks] = field(default_factory=dict)
+    """Its loss, its gradient and the weights after it."""
+    skipped: bool = False
+
+
+@dataclass
 class Window:
     epoch: int
     clues: Marks
@@ -36,6 +44,8 @@ class Window:
     parts: dict[str, Marks] = field(default_factory=dict)
     """The batch, the loss, the gradients and so on."""
     skipped: str | None = None
+    turns: list[Turn] = field(default_factory=list)
+    """Those that gave a loss, if the step yields."""
 
 
 @dataclass
@@ -44,15 +54,26 @@ class Record:
     windows: list[Window] = field(default_factory=list)
     late_evaluation: Marks = field(default_factory=dict)
     """One that a stop had cut short, and that the resumed run began with."""
+    stopped: bool = False
+    """Whether the trial stopped the run, which leaves out the last evaluation."""
     warnings: list[str] = field(default_factory=list)
     device: str = "cpu"
     threads: int = 1
     trained: list[str] = field(default_factory=list)
+    by_optimizer: list[list[str]] = field(default_factory=list)
     frozen: list[str] = field(default_factory=list)
     unowned: list[str] = field(default_factory=list)
     """Parameters that require a gradient and are in no optimizer."""
     strays: list[str] = field(default_factory=list)
     """Parameters that the loss depends on, and that are not even in the model."""
+
+    def turns(self) -> list[Turn]:
+        return [turn for window in self.windows for turn in window.turns]
+
+    def never_applied(self) -> list[str]:
+        """The names of turns that were skipped each time."""
+        turns = self.turns()
+        return sorted({each.name for each in turns} - {each.name for each in turns if not each.skipped})
 
     def extend(self, resumed: Self) -> None:
         if resumed.late_evaluation:

@@ -3,10 +3,12 @@
 import copy
 import dataclasses
 import logging
+import math
 import sys
 from collections.abc import Iterator, Mapping
 from itertools import islice
 from logging.handlers import BufferingHandler
+from numbers import Integral
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +18,7 @@ from hookloop import Engine, EngineError, Event, Recipe, Run, Stage, Step, hooki
 from hookloop.cli import Job
 
 from ._marks import mark, marks, random_streams, unsaved
-from ._record import Record, Window
+from ._record import Record, Turn, Window
 
 _LEFT_OUT = ("earlystop", "mlflow", "tensorboard", "wandb")
 _SPARE_WINDOWS = 24  # for a loss scale to settle
@@ -62,7 +64,9 @@ def _parameters_behind(loss: torch.Tensor) -> Iterator[torch.nn.Parameter]:
 def train(job: Job, folder: Path, updates: int, windows: int | None = None) -> Record:
     """Train until so many updates have been made, or for so many windows."""
     recipe = _shortened(build(job), updates)
-    notes = _Notes(list(recipe.plugins), updates, windows or updates + _SPARE_WINDOWS)
+    notes = _Notes(
+        list(recipe.plugins), math.inf if windows else updates, windows or updates + _SPARE_WINDOWS
+    )
     logger, warnings = logging.getLogger("hookloop"), BufferingHandler(sys.maxsize)
     warnings.setLevel(logging.WARNING)
     logger.addHandler(warnings)
@@ -87,7 +91,9 @@ def _shortened(recipe: Recipe, updates: int) -> Recipe:
     several = recipe.epochs > 1 if recipe.epochs else recipe.max_updates is not None
     # Data that keeps its position cannot be cut short behind the engine's back.
     if several and not hasattr(data, "state_dict"):
-        changes["train_data"] = _with_short_epochs(data, max(updates // 2, 1) * recipe.accumulate)
+        accumulate = recipe.accumulate(1) if callable(recipe.accumulate) else recipe.accumulate
+        if isinstance(accumulate, Integral):  # what is not is the engine's to refuse
+            changes["train_data"] = _with_short_epochs(data, max(updates // 2, 1) * int(accumulate))
     return dataclasses.replace(recipe, **changes)
 
 
@@ -138,10 +144,11 @@ class _ShortEpochs(_Head):
 class _Notes:
     name = "verify"
 
-    def __init__(self, plugins: list[Any], updates: int, windows: int) -> None:
+    def __init__(self, plugins: list[Any], updates: float, windows: int) -> None:
         self.record = Record()
         self._plugins, self._updates, self._windows = plugins, updates, windows
         self._window: Window | None = None
+        self._turn: Turn | None = None
 
     @hookimpl
     def grad_transforms(self, run: Run) -> list[tuple[Stage, Any]]:
@@ -150,6 +157,10 @@ class _Notes:
         for parameter, name in self._names.items():
             trained = record.trained if parameter in owned else record.unowned
             (trained if parameter.requires_grad else record.frozen).append(name)
+        record.by_optimizer = [
+            [self._names[each] for group in optimizer.param_groups for each in group["params"]]
+            for optimizer in run.optimizers
+        ]
         record.start = marks(run.model.state_dict())
         record.device, record.threads = run.device.type, torch.get_num_threads()
         return [(Stage.INSPECT, self._note_gradients)]
@@ -167,8 +178,20 @@ class _Notes:
         parts.setdefault("input", {}).update(marks(step.batch, name))
         return result
 
+    @hookimpl
+    def run_ctx(self, run: Run) -> None:
+        """When the step goes on after a turn, the weights are as that turn has left them."""
+        if self._turn and "gradient" in self._turn.parts:
+            self._turn.parts["weights"] = marks(run.model.state_dict())
+            self._turn = None
+
     @hookimpl(wrapper=True)
-    def backward(self, loss: torch.Tensor) -> Any:
+    def backward(self, step: Step, loss: torch.Tensor) -> Any:
+        if step.turn is not None and self._window:
+            if self._turn is None or self._turn.name != step.turn:
+                self._turn = Turn(step.turn, {"loss": {}})
+                self._window.turns.append(self._turn)
+            self._turn.parts["loss"].setdefault(f"batch {step.index + 1}", mark(loss))
         for parameter in _parameters_behind(loss):
             if parameter not in self._names:
                 self._names[parameter] = f"one of shape {tuple(parameter.shape)}"
@@ -177,7 +200,11 @@ class _Notes:
 
     def _note_gradients(self, step: Step, parameters: list[torch.nn.Parameter]) -> None:
         assert self._window
-        self._window.parts["gradient"] = {self._names.get(each, "?"): mark(each.grad) for each in parameters}
+        gradient = {self._names.get(each, "?"): mark(each.grad) for each in parameters}
+        if step.turn is None:
+            self._window.parts["gradient"] = gradient
+        elif self._turn:
+            self._turn.parts["gradient"] = gradient
 
     @hookimpl(trylast=True)
     def report(self, run: Run, event: Event) -> None:
@@ -190,8 +217,18 @@ class _Notes:
                 self.record.late_evaluation = scores
         elif (event.kind, event.mode) == ("step", "train") and self._window:
             self._window.skipped = event.skipped
-            self._window.parts |= {key: {"": mark(event.metrics.get(key))} for key in ("lr", "loss")}
+            for turn in self._window.turns:
+                turn.skipped = f" in turn {turn.name!r}" in (event.skipped or "")
+            for key in "lr", "loss":
+                names = {f"{turn.name}/{key}": f"{turn.name}/{key}" for turn in self._window.turns} or {
+                    "": key
+                }
+                self._window.parts[key] = {
+                    name: mark(event.metrics.get(each)) for name, each in names.items()
+                }
             self._window.parts["weights"] = marks(run.model.state_dict())
-            self._window = None
-            if run.updates >= self._updates or len(windows) >= self._windows:
+            self._window = self._turn = None
+            enough = run.updates >= self._updates and not self.record.never_applied()
+            if enough or len(windows) >= self._windows:
+                self.record.stopped = True
                 run.request_stop()

@@ -52,10 +52,11 @@ def _resume(job: Job, updates: int, whole: Record, *, exact: bool) -> Finding:
             Verdict.UNCHECKED, "The run has one update, so there is nowhere to stop. Raise epochs."
         )
     stop = max(len(whole.windows) - 2, 1)
+    rest = len(whole.windows) - stop + (not whole.stopped)  # a run that ended by itself has to do so again
     with tempfile.TemporaryDirectory(prefix="hookloop-verify-") as folder:
         try:
             record: Record = isolated("_trial:train", job, Path(folder), updates, stop)
-            record.extend(isolated("_trial:train", job, Path(folder), updates, len(whole.windows) - stop))
+            record.extend(isolated("_trial:train", job, Path(folder), updates, rest))
         except EngineError as error:
             return Finding(Verdict.FAULT, "Stopping and resuming failed:", *str(error).splitlines())
     return _equality.resumed(whole, record, stop, exact=exact)

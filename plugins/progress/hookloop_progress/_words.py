@@ -31,9 +31,11 @@ def count(number: int, noun: str) -> str:
 
 
 def figures(metrics: Mapping[str, float]) -> list[str]:
-    """The loss first, and without what a line says in its own way."""
+    """The losses first, and without what a line says in its own way."""
     keys = [key for key in metrics if key not in ("complete", "remaining", "epoch")]
-    return [f"{key} {metrics[key]:.4g}" for key in sorted(keys, key=lambda key: key != "loss")]
+    return [
+        f"{key} {metrics[key]:.4g}" for key in sorted(keys, key=lambda key: key.rpartition("/")[2] != "loss")
+    ]
 
 
 def batch_size(batch: Any) -> str | None:

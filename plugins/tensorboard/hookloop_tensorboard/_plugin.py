@@ -48,7 +48,7 @@ class TensorBoard:
             command = f"{shlex.quote(sys.executable)} -m pip install tensorboard"
             raise EngineError(f"the plugin tensorboard needs TensorBoard; install it with: {command}")
         folder = self.log_dir or (run.run_dir and run.run_dir / "tensorboard")
-        self._file, self._warned = None, False
+        self._file, self._warned, self._windows = None, False, 0
         if run.rank != 0:
             run.decline(self.report)
         elif folder:
@@ -66,7 +66,9 @@ class TensorBoard:
         step = run.global_train_step
         if event.kind == "step" and event.mode == "train":
             self._file.open(first_new=step)
-            if (run.updates + run.skipped - 1) % self.every == 0:
+            # The run's counters only give the start, since a window may have several skipped turns.
+            self._windows = self._windows + 1 if self._windows else run.updates + run.skipped
+            if (self._windows - 1) % self.every == 0:
                 self._file.write(step, event.metrics)
         elif event.kind == "epoch":  # its evaluation has been written already
             self._file.write_once(step, _under(event.metrics, ["train"]))

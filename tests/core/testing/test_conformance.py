@@ -23,8 +23,9 @@ from hookloop_amp import Amp
 from hookloop_bf16 import Bf16
 from hookloop_compile import Compile
 from hookloop_gradclip import GradClip
+from hookloop_microbatch import Microbatch
 
-ON_REQUEST = {"observer": True, "ranks": True}
+ON_REQUEST = {"observer": True, "ranks": True, "turns": True}
 
 
 def failures(plugin, **options):
@@ -485,6 +486,20 @@ class Dies(Plugin):
             os._exit(3)
 
 
+class NeedsALoss(Plugin):
+    @hookimpl
+    def report(self, event):
+        if is_update(event):
+            self.latest = event.metrics["loss"]
+
+
+class ShrinksByTheLoss(Plugin):
+    @hookimpl
+    def report(self, event):
+        if is_update(event) and event.metrics.get("loss", 0) > 0:
+            self.shrink()
+
+
 BROKEN = {
     "registers": [
         (Nameless, "needs a `name`"),
@@ -524,6 +539,11 @@ BROKEN = {
     ],
     "accumulation": [(ZeroesEachBatch, "not the sum"), (ClipsEachBatch, "not the sum")],
     "optimizers": [(StepsTheFirstOptimizer, "changed the weights"), (DecaysAllForEachOptimizer, "changed")],
+    "turns": [
+        (NeedsALoss, "KeyError: 'loss' in NeedsALoss.report"),
+        (ShrinksByTheLoss, "yielding the loss in place of returning it changed the weights"),
+        (StepsTheFirstOptimizer, "is never updated"),
+    ],
     "cleanup": [
         (leaks("train", torch.set_default_dtype, torch.float64, torch.float32), "step function, .* dtype"),
         (leaks("forward", torch.set_default_dtype, torch.float64, torch.float32), "in forward, .* dtype"),
@@ -596,7 +616,7 @@ def test_each_fault_is_listed_once(plugin, failed):
     [Stopwatch, Augments, StopsEarly, VetoesSome, WarmsUp, JittersEachOptimizer, Replays, Unfreezes, Patient],
 )
 def test_a_sound_plugin_raises_no_alarm(plugin):
-    check_plugin(plugin, observer=plugin is Stopwatch)
+    check_plugin(plugin, observer=plugin is Stopwatch, turns=True)
 
 
 @pytest.mark.slow
@@ -618,6 +638,7 @@ FIRST_PARTY = {
     "compile": partial(Compile, backend="eager"),
     "gradclip": "gradclip",
     "gradclip-noise": lambda: GradClip(noise=0.01, value=0.1, norm=0.5),
+    "microbatch": lambda: Microbatch(max_seqs=4),
     "progress": "progress",
     "tensorboard": "tensorboard",
 }
@@ -626,7 +647,13 @@ FIRST_PARTY = {
 @pytest.mark.slow
 @pytest.mark.parametrize("name", FIRST_PARTY)
 def test_first_party_plugins_conform(name):
-    check_plugin(FIRST_PARTY[name], ranks=True, observer=name in ("progress", "tensorboard"))
+    check_plugin(FIRST_PARTY[name], ranks=True, turns=True, observer=name in ("progress", "tensorboard"))
+
+
+@pytest.mark.slow
+def test_a_plugin_that_knows_no_turns_is_only_warned_unless_it_asks(caplog):
+    check_plugin(NeedsALoss, skip=set(NAMES) - {"turns"})
+    assert re.search(r"warning +turns.*KeyError: 'loss'", caplog.text, re.DOTALL)
 
 
 def test_an_instance_is_left_as_it_was():
@@ -664,7 +691,7 @@ def test_the_command_lists_each_check_and_writes_nothing(tmp_path, monkeypatch):
     result = command("gradclip --set norm=1e9 --observer --ranks --beside progress --skip order")
     lines = result.output.splitlines()
     assert [line[8:].split()[0] for line in lines[:-2]] == NAMES
-    assert (result.exit_code, lines[-1]) == (0, "gradclip: 11 ok, 0 failed, 1 not run")
+    assert (result.exit_code, lines[-1]) == (0, "gradclip: 13 ok, 0 failed, 1 not run")
     assert not list(tmp_path.iterdir())
 
 

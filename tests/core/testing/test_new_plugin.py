@@ -53,7 +53,7 @@ def test_the_package_installs_runs_and_passes_the_kit_and_its_own_tests(tmp_path
     assert "2 passed" in tested
 
     monkeypatch.syspath_prepend(site)
-    assert "Grad-spy: 11 ok, 0 failed" in engine("check", "Grad-spy", "--observer").output
+    assert "Grad-spy: 12 ok, 0 failed" in engine("check", "Grad-spy", "--observer").output
     Path("tiny.py").write_text(RECIPE)
     ran = engine("run", "tiny.py", "--plugin", "Grad-spy", "--set", "Grad-spy.every=2", "--run-dir", "out")
     assert ran.exit_code == 0, ran.output

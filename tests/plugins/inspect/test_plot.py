@@ -1,5 +1,6 @@
 """`engine plot`."""
 
+import dataclasses
 import json
 import math
 import sys
@@ -9,6 +10,8 @@ import pytest
 import torch
 from click.testing import CliRunner
 
+import gan
+from hookloop import Engine
 from hookloop.cli import main
 from hookloop_inspect import _curves
 from hookloop_inspect._figure import draw
@@ -55,6 +58,19 @@ def test_real_runs_side_by_side():
     assert list(first.get_ydata()) == [each.metrics["loss"] for each in events.windows if not each.skipped]
     assert first.get_color() == panels["gradient norm"][0].get_color() != second.get_color()
     assert plot("a", "b").output == "curves.png\n" and Path("curves.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_each_turn_has_its_panels_and_loses_only_its_own_skipped_points():
+    batches = [window[0] for window in gan.windows(0, 3, 1)]
+    for batch, factor in zip(batches, [1.0, math.nan, 1.0], strict=True):
+        batch["turns"] = [("d", 1.0), ("g", factor)]
+    recipe = dataclasses.replace(gan.recipe(gan.build(), batches, 1), eval_data=batches[:1])
+    Engine(recipe, plugins=["gradclip"], device="cpu", run_dir="a").train()
+    figure = draw({"a": _curves.read(Path("a"))}, ())
+    steps = {axes.get_title(): [list(line.get_xdata()) for line in axes.lines] for axes in figure.axes}
+    assert " ".join(steps) == "d/loss g/loss dev/d/loss dev/g/loss d/lr g/lr d/grad_norm g/grad_norm"
+    assert steps["d/loss"] == steps["d/grad_norm"] == [[1, 2, 3]]
+    assert steps["g/loss"] == [[2], [1, 3]]
 
 
 def test_a_long_run_is_thinned_and_keeps_its_spike():

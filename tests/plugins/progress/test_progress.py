@@ -57,6 +57,21 @@ def test_complete_follows_the_highest_sequence(form, caplog):
     assert not caplog.records
 
 
+def test_turns_and_a_window_that_grows_with_the_epoch(lines):
+    def step(model, batch, run):
+        for name in "a", "b":
+            yield name, {"size": torch.tensor(run.recipe.accumulate), "loss": model[name](1.0)}
+
+    model = torch.nn.ModuleDict({"a": Slope(), "b": Slope()})
+    optimizers = {name: torch.optim.SGD(model[name].parameters()) for name in model}
+    recipe = Recipe(
+        model=model, step=step, optimizer=optimizers, train_data=[0] * 4, epochs=3, accumulate=lambda n: n
+    )
+    Engine(recipe, plugins=[Progress(interval=0), events := Events()], device="cpu").train()
+    assert events.values("complete") == [0.25, 0.5, 0.75, 1, 0.5, 1, 0.75, 1]
+    assert any(re.match(r"epoch 3/3: step 11, a/loss \S+, b/loss \S+, a/size 3", line) for line in lines())
+
+
 def test_a_data_loader_may_collate_num_seqs():
     assert shares(DataLoader(numbered(*[(i, 5) for i in range(5)]), 2)) == [0.4, 0.8, 1]
 

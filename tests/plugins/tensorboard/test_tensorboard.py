@@ -9,6 +9,7 @@ import torch
 from pytest import approx
 from tensorboard.backend.event_processing import event_accumulator, plugin_event_accumulator
 
+import gan
 from hookloop import Checkpoints, Engine, EngineError, hookimpl
 from hookloop_tensorboard import TensorBoard
 from kit import Events, Interrupt, descent
@@ -44,6 +45,16 @@ class Crash:
     def report(self, run, event):
         if (event.kind, event.mode, run.global_train_step) == self.at:
             raise ZeroDivisionError
+
+
+def test_each_turn_has_its_curves_and_every_counts_windows_whatever_is_skipped(tmp_path):
+    batches = [window[0] | {"turns": [("d", 1.0), ("g", 1.0)]} for window in gan.windows(0, 6, 1)]
+    batches[1]["turns"] = batches[2]["turns"] = [("d", 1.0), ("g", math.nan)]
+    plugins = [TensorBoard(log_dir=tmp_path, every=2), events := Events()]
+    Engine(gan.recipe(gan.build(), batches, 1), plugins=plugins, device="cpu").train()
+    found = curves(tmp_path)
+    assert set(found) == {"d/loss", "d/lr", "g/loss", "g/lr", "train/d/loss", "train/g/loss"}
+    assert found["d/loss"] == [(step, approx(events.values("d/loss")[step - 1])) for step in (1, 3, 5)]
 
 
 def test_the_curves_are_the_metrics(tmp_path):
