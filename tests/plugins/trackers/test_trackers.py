@@ -47,7 +47,7 @@ def store(request, tmp_path, monkeypatch):
 only_mlflow = pytest.mark.parametrize("store", [MLflowStore], ids=["mlflow"], indirect=True)
 
 
-def test_a_resume_continues_the_run_and_each_point_is_there_once(store, accelerator, tmp_path, capsys):
+def test_a_resume_continues_the_run_and_each_point_is_there_once(store, accelerator, tmp_path, capfd):
     def train(*plugins, **fields):
         recipe = descent([1, 2, 3], **DATA | fields).run.recipe
         plugins = [store.plugin(every=2, upload=True), *plugins]
@@ -68,7 +68,9 @@ def test_a_resume_continues_the_run_and_each_point_is_there_once(store, accelera
     assert run.curves.keys() == {"loss", "lr", "dev/loss", "train/loss", "epoch"}
     last = checkpoints(tmp_path / "é run")[-1]
     assert run.checkpoint == str(last) and last.name in run.uploads
-    assert train() == run and capsys.readouterr().out == ""
+    assert train() == run
+    printed = capfd.readouterr()
+    assert not printed.out and "wandb" not in printed.err  # MLflow logs that it makes its tables
 
 
 def test_turns_odd_names_and_a_failure(store):
@@ -113,6 +115,17 @@ def test_a_tracker_that_cannot_start_does_not_end_training(store, caplog):
     options = {"project": "no/slash"} if store.name == "wandb" else {"tracking_uri": "nonsense://store"}
     assert len(descent([1], [store.plugin(**options)], **DATA).train()) == 2
     assert caplog.text.count("goes on without it") == 1
+
+
+@pytest.mark.parametrize("store", [WandbStore], ids=["wandb"], indirect=True)
+def test_a_programs_own_wandb_run_is_left_alone(store):
+    import wandb
+
+    with wandb.init(name="own") as own:
+        descent([1], [store.plugin(run_name="ours")]).train()
+        assert wandb.run is own
+        own.log({"after": 1, "global_train_step": 0})
+    assert {run.name: "loss" in run.curves for run in store.runs()} == {"own": False, "ours": True}
 
 
 @only_mlflow
