@@ -95,7 +95,7 @@ def signalled(recipe, folder, at, numbers, *flags):
         (signal.SIGINT, "step 1", 2, 2),
         (signal.SIGUSR1, "step 13", 2, 14),
         (signal.SIGTERM, "eval 1", 0, 10),
-        (signal.SIGINT, "save 1", 0, 10),
+        (signal.SIGINT, "save 2", 0, 10),  # the first is the check at the start that the state can be saved
     ],
 )
 def test_a_signal_to_the_whole_group_loses_nothing(recipe, whole, tmp_path, number, at, workers, step):
