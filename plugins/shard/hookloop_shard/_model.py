@@ -14,6 +14,7 @@ from torch.distributed.tensor import DTensor
 from hookloop import EngineError, Run
 
 from ._meta import materialize, replace_contents, tensors
+from ._torch_private import hide_sharding
 from ._unit import Unit
 
 
@@ -41,6 +42,9 @@ class ShardedModel:
         fully_shard(root.empty, mesh=self.mesh)
         self.root: Any = root
         self._shard("the parameters outside the blocks", root)
+        for module in run.model.modules():
+            if hasattr(module, "generate"):
+                hide_sharding(module)
 
     def end_backward(self) -> None:
         """FSDP reduces what has gradients, frees what is gathered, and forgets the order of past calls."""

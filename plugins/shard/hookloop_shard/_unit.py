@@ -4,6 +4,7 @@ FSDP reduces the gradients that a rank happens to have. So that the ranks' buffe
 each has used, the unused ones get a placeholder: zeros that take no memory.
 """
 
+import weakref
 from collections.abc import Iterable
 from functools import partial
 from typing import Any
@@ -52,12 +53,13 @@ class Unit:
         """FSDP keeps the same whole parameters from one gathering to the next, and so their hooks."""
         self.module.unshard()
         self._whole = self._registered()
+        unit = weakref.proxy(self)  # Python cannot collect a cycle through a tensor's hooks
         for number, parameter in enumerate(self._whole):
             if parameter.is_floating_point():
                 trained = parameter.requires_grad
                 parameter.requires_grad_(True)  # it may be unfrozen later
-                parameter.register_hook(partial(self._before_gradient, number))
-                parameter.register_post_accumulate_grad_hook(partial(self._after_gradient, number))
+                parameter.register_hook(partial(Unit._before_gradient, unit, number))
+                parameter.register_post_accumulate_grad_hook(partial(Unit._after_gradient, unit, number))
                 parameter.requires_grad_(trained)
         self.module.reshard()
 

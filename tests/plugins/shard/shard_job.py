@@ -1,10 +1,12 @@
 """What test_shard.py runs on sharded ranks, and in one process to compare. Each case gives plain values."""
 
 import copy
+import gc
 import math
 import os
 import resource
 import sys
+import weakref
 from pathlib import Path
 
 import numpy as np
@@ -398,6 +400,15 @@ def held(folder):
     parameters = [each for each in made.run.model.parameters() if each.ndim]
     moments = [made.run.optimizers[0].state[each]["exp_avg"] for each in parameters if each.grad is not None]
     return [(local_shard(each)[0].numel(), each.numel()) for each in [*parameters, *moments]]
+
+
+def freed(folder):
+    made = engine(epochs=1, run_dir=folder)
+    made.train()
+    shard = weakref.ref(made.run.model.blocks[1].gate)
+    del made
+    gc.collect()
+    return shard() is None
 
 
 def narrow(folder):

@@ -45,7 +45,7 @@ def launch(folder, ranks, names):
 def two(tmp_path_factory):
     folder = tmp_path_factory.mktemp("two")
     cases.saving(folder / "taken_over" / "alone").train()
-    return launch(folder, 2, [*COMPARED, "held", "narrow", "resumed", "refusals"])
+    return launch(folder, 2, [*COMPARED, "held", "freed", "narrow", "resumed", "refusals"])
 
 
 def assert_close(found, expected, name=""):
@@ -67,6 +67,7 @@ def assert_as_one_process(job, names, folder):
 def test_sharded_ranks(two, tmp_path):
     """One test, so that parallel workers do not each start the job."""
     assert_as_one_process(two, COMPARED, tmp_path)
+    assert two.freed == [True, True]
     for check in (_holds_half, _bf16_learns, _resumes_exactly, _refuses, _prunes_shards):
         check(two)
     _survives_damage(shutil.copytree(two.folder / "saved", tmp_path / "damaged"))
@@ -89,7 +90,7 @@ def _bf16_learns(two):
             torch.cat([(side["model"][key] - start[key].bfloat16()).float().flatten() for key in start])
             for side in (found, expected)
         )
-        assert (moved - meant).norm() < 0.25 * meant.norm()
+        assert (moved - meant).norm() < 0.05 * meant.norm()
 
 
 def _resumes_exactly(two):

@@ -1,0 +1,11 @@
+"""The one private name of torch that this package needs."""
+
+from torch import nn
+
+
+def hide_sharding(module: nn.Module) -> None:
+    """Remove FSDP's mark, on which transformers' `generate` makes an all-reduce for each token.
+
+    A rank that has no batch left would never join that one.
+    """
+    vars(module).pop("_is_fsdp_managed_module", None)
