@@ -29,11 +29,11 @@ from ._loop.epochs import Loop
 from ._loop.rng_state import RngState
 from ._loop.seams import CheckpointStore, Strategy
 from ._nonfinite.weights import WeightCheck
-from ._optim.build import build_optimizers, check_closures, check_turns, initial_settings
+from ._optim.build import build_optimizers, initial_settings
 from ._optim.gradients import Gradients, parameters_of
 from ._optim.modes import has_modes
 from ._optim.schedule import make_schedule
-from ._plugins.manager import Plugins, Trace
+from ._plugins.manager import Plugins, Trace, requires_closure
 
 if TYPE_CHECKING:
     from ._inference.evaluator import Evaluator
@@ -105,11 +105,9 @@ class Engine:
             _move_outside_modules(run)
             self._plugins.start(run, builtin=self._directory and self._directory.metrics_file)
         gradients.scan()
-        check_closures(run, self._plugins.transforms)
 
         self._schedule = make_schedule(run)
-        if takes_turns and recipe.train_data is not None:
-            check_turns(run, self._schedule.schedulers)
+        _check_optimizers(run, self._plugins, self._schedule.schedulers, takes_turns)
         self._source = BatchSource(run, ranks)
         self._rng = RngState(run)
         self._loop = Loop(
@@ -328,6 +326,17 @@ def join_ranks(device: torch.device) -> Ranks:
     from ._distributed.process_group import join
 
     return join(device)
+
+
+def _check_optimizers(run: Run, plugins: Plugins, schedulers: list[Any], takes_turns: bool) -> None:
+    if takes_turns and run.recipe.train_data is not None:
+        from ._plugins.turns import check_turns
+
+        check_turns(run, schedulers)
+    if any(map(requires_closure, run.optimizers)):
+        from ._optim.closure import check_closures
+
+        check_closures(run, plugins.transforms)
 
 
 def _move_outside_modules(run: Run) -> None:

@@ -3,13 +3,23 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from .._base.numbers import Number, read, scalar
 
 Combine = Callable[[list[float]], float]
+
+
+class Skip(NamedTuple):
+    reason: str
+    nonfinite: bool = False
+    """Whether it is the non-finite check's own, whatever words a plugin may choose for a veto."""
+    turn: str | None = None
+
+    def __str__(self) -> str:
+        return self.reason if self.turn is None else f"{self.reason} in turn {self.turn!r}"
 
 
 class StepLog:

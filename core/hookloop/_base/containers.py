@@ -31,6 +31,13 @@ def map_tensors(function: Callable[[Tensor], Any], batch: Batch, *, keep: Collec
     return mapped
 
 
+def as_plain(value: Any) -> Any:
+    """With Python's numbers and lists in place of numpy's."""
+    return map_leaves(
+        lambda leaf: leaf.tolist() if isinstance(leaf, np.ndarray | np.generic) else leaf, value
+    )
+
+
 def map_leaves(function: Callable[[Any], Any], node: Any, keep: Collection[str] = ()) -> Any:
     if type(node) in _ATOMS:
         return function(node)

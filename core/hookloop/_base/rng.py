@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from .weights_only import as_plain
+from .containers import as_plain
 
 _GENERATORS = (torch.Generator, random.Random, np.random.Generator, np.random.RandomState)
 

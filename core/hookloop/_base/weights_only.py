@@ -1,21 +1,13 @@
-"""Values that load with `weights_only=True`."""
+"""Telling whether a value would load with `weights_only=True`."""
 
 import io
 import re
 from typing import Any
 
-import numpy as np
 import torch
 
-from .containers import map_leaves, map_tensors
+from .containers import map_tensors
 from .shards import is_sharded
-
-
-def as_plain(value: Any) -> Any:
-    """With Python's numbers and lists in place of numpy's."""
-    return map_leaves(
-        lambda leaf: leaf.tolist() if isinstance(leaf, np.ndarray | np.generic) else leaf, value
-    )
 
 
 def why_unsafe(value: Any) -> str | None:

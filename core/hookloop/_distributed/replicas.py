@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
+import torch
+
 from .._api.run import Run
 from .._base.errors import EngineError
 from .._base.ranks import Ranks
@@ -45,7 +47,10 @@ class Replicas(SeveralRanks):
         if window.turn in self._all_reduces and not self._all_reduces[window.turn].covers(trained):
             self._all_reduces.pop(window.turn).close()
         if window.turn not in self._all_reduces:
-            self._all_reduces[window.turn] = AllReduce(self._run.model, trained)
+            try:
+                self._all_reduces[window.turn] = AllReduce(self._run.model, trained)
+            except torch.OutOfMemoryError as error:  # smaller pieces are no remedy, as the others are waiting
+                raise EngineError("out of memory for the buckets in which gradients are summed") from error
         window.use_common_divisor(self._count)
         self._armed = self._all_reduces[window.turn]
         self._armed.arm()

@@ -15,6 +15,7 @@ from weakref import WeakSet
 import torch
 from torch.utils.data import DistributedSampler
 
+from .._api.failures import is_out_of_memory, note_batch, place
 from .._api.metrics import Metrics, Sums, interpret, is_loss
 from .._api.run import Event, Mode, Run, Step
 from .._api.step_log import StepLog
@@ -26,7 +27,7 @@ from .._base.modes import restoring_modes
 from .._base.ranks import Ranks
 from .._optim.gradients import Gradients
 from .._plugins.manager import Plugins
-from .._plugins.step_function import StepCall, call_in_context, is_out_of_memory, note_batch, place
+from .._plugins.step_function import StepCall, call_in_context
 from .rows import rows
 from .score import Rows, score
 from .scored_weights import ScoredWeights

@@ -7,6 +7,7 @@ import math
 from collections.abc import Callable
 from typing import Any, Literal
 
+from .._api.failures import note_position
 from .._api.metrics import Sums, is_loss
 from .._api.recipe import eval_sets, last_epoch
 from .._api.run import Event, Run
@@ -16,7 +17,6 @@ from .._nonfinite.check import NonfiniteCheck
 from .._optim.gradients import Gradients
 from .._optim.schedule import Schedule
 from .._plugins.manager import Plugins
-from .._plugins.step_function import note_position
 from .batch_source import BatchSource
 from .position import Position
 from .seams import CheckpointStore, Snapshot, Strategy

@@ -7,12 +7,13 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
+from .._api.failures import is_out_of_memory, place
 from .._api.run import Run, Step
 from .._base import rng
 from .._base.errors import EngineError
 from .._plugins.manager import Plugins
 from .._plugins.pieces import Cutter
-from .._plugins.step_function import StepCall, is_out_of_memory, place
+from .._plugins.step_function import StepCall
 from .seams import Strategy
 from .window import Window
 

@@ -6,14 +6,16 @@ import math
 
 import torch
 
+from .._api.failures import note_batch
 from .._api.hooks import Stage
 from .._api.run import Event, Run, Step
+from .._api.step_log import Skip
 from .._base.containers import mover
-from .._nonfinite.check import NonfiniteCheck, Skip
+from .._nonfinite.check import NonfiniteCheck
 from .._optim.gradients import Gradients
 from .._optim.schedule import Schedule
 from .._plugins.manager import Plugins, Transform, requires_closure
-from .._plugins.step_function import END, StepCall, note_batch
+from .._plugins.step_function import END, StepCall
 from .batch_source import BatchSource
 from .position import Position
 from .seams import Strategy
@@ -79,8 +81,7 @@ class Update:
             self._accumulate(window)
         if window.turn == END:
             return False
-        skip = self._apply(window)
-        window.end_turn(skip := skip and skip._replace(turn=window.turn))
+        skip = window.end_turn(self._apply(window))
         may_go_on = window.is_empty or self._nonfinite.count(window.turn, skip)
         return may_go_on and window.turn is not None
 

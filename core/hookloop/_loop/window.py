@@ -14,10 +14,9 @@ from torch import Tensor
 
 from .._api.metrics import Metrics, Sums, interpret
 from .._api.run import Run, Step
-from .._api.step_log import StepLog
+from .._api.step_log import Skip, StepLog
 from .._base.errors import EngineError
 from .._base.numbers import Number
-from .._nonfinite.check import Skip
 from .._optim.gradients import Gradients
 from .._plugins.step_function import END, StepCall
 
@@ -170,13 +169,15 @@ class Window:
         twin.log, twin._reads_counts = StepLog(self._gradients.norm), True
         return twin
 
-    def end_turn(self, skip: Skip | None) -> None:
+    def end_turn(self, skip: Skip | None) -> Skip | None:
+        """Returns the skip, with the turn's name in it."""
         sums, self.stepped = self.sums.of_turn(self.turn), False
         self.reported = self.reported.plus(sums)
         if skip:
-            self.skips.append(skip)
+            self.skips.append(skip := skip._replace(turn=self.turn))
         elif not self.is_empty:
             self.learnt = self.learnt.plus(sums)
+        return skip
 
     def event(self) -> tuple[Metrics, str | None]:
         """The metrics of all turns, and why any were skipped."""

@@ -2,36 +2,26 @@
 
 from __future__ import annotations
 
-import logging
 import math
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
 from .._api.metrics import Sums
 from .._api.run import Run, Step
-from .._api.step_log import StepLog
+from .._api.step_log import Skip, StepLog
 from .._base import rng
 from .._base.errors import EngineError
 from .._base.numbers import read
 from .._base.ranks import Ranks
+from .._base.torch_private import persistent_buffers
 from .._optim.gradients import Gradients
 from .._plugins.manager import Plugins
-from .rollback import BufferBackup
 
-log = logging.getLogger("hookloop")
+if TYPE_CHECKING:
+    from .rollback import BufferBackup
 
 _MOST_SKIPS = 25
-
-
-class Skip(NamedTuple):
-    reason: str
-    nonfinite: bool = False
-    """Whether it is this check's own, whatever words a plugin may choose for a veto."""
-    turn: str | None = None
-
-    def __str__(self) -> str:
-        return self.reason if self.turn is None else f"{self.reason} in turn {self.turn!r}"
 
 
 class NonfiniteCheck:
@@ -48,7 +38,8 @@ class NonfiniteCheck:
 
     def start(self) -> None:
         """The model's buffers may have been loaded or replaced."""
-        self._buffers, self._scans = BufferBackup(self._run.model), self._gradients.scans
+        self._buffers: BufferBackup | None = None
+        self._scans = -1
 
     def before_window(self) -> None:
         """Keep what it takes to replay it, if it may be the last."""
@@ -57,15 +48,21 @@ class NonfiniteCheck:
 
     def before_turn(self) -> None:
         """Keep what it takes to undo it."""
-        if self.enabled or self._plugins.split_batch:
-            if self._scans != self._gradients.scans:
-                self._scans = self._gradients.scans
+        if self._scans != self._gradients.scans and (self.enabled or self._plugins.split_batch):
+            self._scans = self._gradients.scans
+            if self._buffers:
                 self._buffers.scan()
+            elif any(map(persistent_buffers, self._run.model.modules())):
+                from .rollback import BufferBackup
+
+                self._buffers = BufferBackup(self._run.model)
+        if self._buffers:
             self._buffers.save()
 
     def undo(self) -> None:
         """Put the model's buffers back to where the turn found them."""
-        self._buffers.restore()
+        if self._buffers:
+            self._buffers.restore()
 
     def reason_to_skip(self, sums: Sums, notes: StepLog) -> Skip | None:
         """All ranks come to the same one."""
@@ -93,45 +90,23 @@ class NonfiniteCheck:
         return not self._is_fatal(skip)
 
     def _is_fatal(self, skip: Skip) -> bool:
-        return (skip.nonfinite and self._policy == "stop") or self.skips_in_a_row.get(
-            skip.turn, 0
-        ) >= _MOST_SKIPS
+        hopeless = self.skips_in_a_row.get(skip.turn, 0) >= _MOST_SKIPS
+        return hopeless or (skip.nonfinite and self._policy == "stop")
 
     def after_skips(self, skips: list[Skip], steps: list[Step], counts: list[Tensor]) -> None:
         """Warn of them, or stop. `counts` are the window's that are on the device and have not been read."""
         from . import report
 
-        run, fatal = self._run, self._is_fatal(skips[-1])
         self.reads_counts = self.reads_counts or 0 in read(counts)
-        where = f"epoch {run.epoch}, step {run.global_train_step}"
-        spoiled = any(skip.nonfinite for skip in skips)
-        if spoiled or fatal:
-            where += report.tags(self._ranks, steps)
-        if fatal:
-            skip, count = skips[-1], self.skips_in_a_row[skips[-1].turn]
-            before = f"{count} updates in a row were skipped, the last for " * (count >= _MOST_SKIPS)
-            self._stop(f"{before}{skip} in {where}", skip, steps)
-        if spoiled:
-            report.require_sound_parameters(run.model, self._ranks, f"a non-finite value in {where}")
-        for skip in skips:
-            log.log(
-                logging.WARNING if skip.nonfinite else logging.INFO,
-                "%s in %s: update skipped",
-                str(skip),
-                where,
-            )
-
-    def _stop(self, message: str, skip: Skip, steps: list[Step]) -> None:
-        from .report import find_cause
-
-        if skip[:2] == ("non-finite loss", True):  # its gradients say nothing, and may be another rank's
+        if not self._is_fatal(last := skips[-1]):
+            return report.warn(self._run, self._ranks, skips, steps)
+        if last[:2] == ("non-finite loss", True):  # its gradients say nothing, and may be another rank's
             self._gradients.clear()
-        findings = find_cause(self._run, self._plugins, steps, self._streams)
-        if self.enabled:
-            self._buffers.restore()
-        raise EngineError(
-            "\n".join([message, *(line for part in self._ranks.gather(findings) for line in part)])
-        )
+        count = self.skips_in_a_row[last.turn]
+        before = f"{count} updates in a row were skipped, the last for " * (count >= _MOST_SKIPS)
+        message = before + report.explain(self._run, self._plugins, self._ranks, last, steps, self._streams)
+        self.undo()  # what the replay has done
+        raise EngineError(message)
 
     def state_dict(self) -> dict[str, Any]:
         by_turn = dict(self.skips_in_a_row)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -12,6 +13,7 @@ from torch import Tensor, nn
 
 from .._api.metrics import interpret
 from .._api.run import Run, Step
+from .._api.step_log import Skip
 from .._base import rng
 from .._base.atomic import replacing
 from .._base.containers import leaves, listing, named_parts, seq_tags
@@ -23,15 +25,37 @@ from .._base.state_dicts import on_cpu, plain_state
 from .._plugins.manager import Plugins
 from .._plugins.step_function import StepCall
 
+log = logging.getLogger("hookloop")
 
-def tags(ranks: Ranks, steps: list[Step]) -> str:
-    """For a message: the window's sequences, on all ranks."""
+
+def warn(run: Run, ranks: Ranks, skips: list[Skip], steps: list[Step]) -> None:
+    """Only a non-finite value is sure to have been seen by all ranks, so that they can tell their tags."""
+    where = f"epoch {run.epoch}, step {run.global_train_step}"
+    if any(skip.nonfinite for skip in skips):
+        where = _where(run, ranks, steps)
+        _require_sound_parameters(run.model, ranks, f"a non-finite value in {where}")
+    for skip in skips:
+        log.log(
+            logging.WARNING if skip.nonfinite else logging.INFO, "%s in %s: update skipped", str(skip), where
+        )
+
+
+def explain(
+    run: Run, plugins: Plugins, ranks: Ranks, skip: Skip, steps: list[Step], streams: dict[str, Any] | None
+) -> str:
+    """The message with which a run stops."""
+    head = f"{skip} in {_where(run, ranks, steps)}"
+    findings = ranks.gather(_find_cause(run, plugins, steps, streams))
+    return "\n".join([head, *(line for part in findings for line in part)])
+
+
+def _where(run: Run, ranks: Ranks, steps: list[Step]) -> str:
     mine = [tag for step in steps for tag in seq_tags(step.batch)]
-    found = [tag for part in ranks.gather(mine) for tag in part]
-    return f", seq_tag {listing(found)}" if found else ""
+    tags = [tag for part in ranks.gather(mine) for tag in part]
+    return f"epoch {run.epoch}, step {run.global_train_step}" + f", seq_tag {listing(tags)}" * bool(tags)
 
 
-def require_sound_parameters(model: nn.Module, ranks: Ranks, message: str) -> None:
+def _require_sound_parameters(model: nn.Module, ranks: Ranks, message: str) -> None:
     """Only buffers are rolled back. A copy of the frozen parameters would double a pretrained model."""
     frozen = {name: p for name, p in model.named_parameters() if not p.requires_grad}
     frozen = {name: p for name, p in frozen.items() if p.is_floating_point() and not nn.parameter.is_lazy(p)}
@@ -44,7 +68,7 @@ def require_sound_parameters(model: nn.Module, ranks: Ranks, message: str) -> No
         )
 
 
-def find_cause(run: Run, plugins: Plugins, steps: list[Step], streams: dict[str, Any] | None) -> list[str]:
+def _find_cause(run: Run, plugins: Plugins, steps: list[Step], streams: dict[str, Any] | None) -> list[str]:
     """Lines for the error message. Failing here must not hide the error itself."""
     lines: list[str] = []
     for action in (partial(_save, run, steps), partial(_find_nonfinite_module, run, plugins, steps, streams)):

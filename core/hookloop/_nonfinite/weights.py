@@ -12,7 +12,6 @@ from .._api.run import Run
 from .._base.containers import listing
 from .._base.errors import EngineError
 from .._base.numbers import read
-from .._base.shards import local_shard
 from .._optim.gradients import parameters_of
 
 log = logging.getLogger("hookloop")
@@ -40,10 +39,13 @@ class WeightCheck:
         names |= {each: name for name, each in self._run.model.named_parameters()}
         dense = [p for p in names if not nn.parameter.is_lazy(p) and p.layout == torch.strided]
         dense = [p for p in dense if (p.is_complex() or p.is_floating_point()) and p.itemsize > 1]
-        sums = read([_own(each).sum().abs() for each in dense])  # quick, but a sum may overflow
+        sums = read([self._own(each).sum().abs() for each in dense])  # quick, but a sum may overflow
         suspects = [each for each, total in zip(dense, sums, strict=True) if not math.isfinite(total)]
-        return {each: names[each] for each in suspects if not _own(each).isfinite().all()}
+        return {each: names[each] for each in suspects if not self._own(each).isfinite().all()}
 
+    def _own(self, parameter: Tensor) -> Tensor:
+        if not self._run._ranks.sharding:
+            return parameter.detach()
+        from .._base.shards import local_shard
 
-def _own(parameter: Tensor) -> Tensor:
-    return local_shard(parameter.detach())[0]
+        return local_shard(parameter.detach())[0]

@@ -1,4 +1,4 @@
-"""Making the recipe's optimizers, and refusing those that cannot work."""
+"""Making the recipe's optimizers."""
 
 from __future__ import annotations
 
@@ -9,16 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
-from torch.optim.lr_scheduler import ReduceLROnPlateau
 
-from .._api.hooks import Stage
 from .._api.recipe import Recipe
 from .._api.run import Run
-from .._base.containers import map_tensors
+from .._base.containers import as_plain, map_tensors
 from .._base.device import has_fused_adamw
 from .._base.errors import EngineError
-from .._base.weights_only import as_plain
-from .._plugins.manager import Transform, requires_closure
 from .gradients import parameters_of
 from .schedule import require_rate_in_range
 
@@ -83,37 +79,6 @@ def _check_parameters(model: nn.Module, optimizers: list[Optimizer]) -> None:
                 )
     if names.keys().isdisjoint(owners) and names:
         raise EngineError("the optimizer has none of the model's parameters; was it made for another model?")
-
-
-def check_turns(run: Run, schedulers: list[Any]) -> None:
-    """For a step function that yields."""
-    if not run._optimizer_names:
-        raise EngineError(
-            "a step function that yields needs optimizers by name, as in optimizer={'d': ..., 'g': ...}"
-        )
-    for optimizer in filter(requires_closure, run.optimizers):
-        raise EngineError(
-            f"{type(optimizer).__name__} runs the step again through a closure, and cannot take a step "
-            "that yields: a turn that has been applied cannot be replayed"
-        )
-    if not run.recipe.monitor and any(isinstance(each, ReduceLROnPlateau) for each in schedulers):
-        raise EngineError("each turn has a loss of its own, so ReduceLROnPlateau needs the recipe's monitor")
-
-
-def check_closures(run: Run, transforms: list[Transform]) -> None:
-    """A closure makes new gradients in the middle of a step, where nothing else can get at them."""
-    for optimizer in filter(requires_closure, run.optimizers):
-        kind = type(optimizer).__name__
-        if run.world_size > 1:
-            raise EngineError(
-                f"{kind} runs each window again through a closure, which needs a single process"
-            )
-        for transform in transforms:
-            if transform.stage != Stage.INSPECT:
-                raise EngineError(
-                    f"{kind} recomputes its gradients through a closure, so it cannot work beside plugin "
-                    f"{transform.plugin!r}, which changes them at stage {transform.stage.name}"
-                )
 
 
 def initial_settings(run: Run, schedulers: list[Any]) -> dict[str, Any]:

@@ -15,8 +15,24 @@ from .._api.metrics import Sums
 from .._api.run import Run, Step
 from .._base.errors import EngineError
 from .._base.numbers import read
-from .._plugins.manager import Plugins, requires_closure
+from .._plugins.manager import Plugins, Transform, requires_closure
 from .gradients import Gradients
+
+
+def check_closures(run: Run, transforms: list[Transform]) -> None:
+    """A closure makes new gradients in the middle of a step, where nothing else can get at them."""
+    for optimizer in filter(requires_closure, run.optimizers):
+        kind = type(optimizer).__name__
+        if run.world_size > 1:
+            raise EngineError(
+                f"{kind} runs each window again through a closure, which needs a single process"
+            )
+        for transform in transforms:
+            if transform.stage != Stage.INSPECT:
+                raise EngineError(
+                    f"{kind} recomputes its gradients through a closure, so it cannot work beside plugin "
+                    f"{transform.plugin!r}, which changes them at stage {transform.stage.name}"
+                )
 
 
 class Stepped(Protocol):

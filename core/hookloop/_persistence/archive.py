@@ -17,10 +17,10 @@ from typing import Any
 
 import torch
 
+from .._api.failures import is_out_of_memory
 from .._base.atomic import replacing, sync
 from .._base.errors import EngineError
 from .._base.weights_only import reason
-from .._plugins.step_function import is_out_of_memory
 
 _SEAL = re.compile(rb"hookloop crc32 ([0-9a-f]{8})")
 _SEAL_SIZE = 23

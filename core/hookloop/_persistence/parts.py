@@ -11,10 +11,9 @@ from typing import Any
 from torch import Tensor
 
 from .._api.run import Run
-from .._base.containers import map_tensors
+from .._base.containers import as_plain, map_tensors
 from .._base.errors import EngineError
 from .._base.shards import is_sharded, sharded_like
-from .._base.weights_only import as_plain
 from .._optim.gradients import parameters_of
 from .settings import reconcile
 from .structure import Plan, Structure

@@ -13,7 +13,6 @@ import pluggy
 from .._api import hooks
 from .._api.hooks import Stage
 from .._base.errors import EngineError
-from .validation import hook_methods
 
 if TYPE_CHECKING:
     from .._api.run import Run
@@ -115,6 +114,8 @@ class Plugins:
         if builtin:
             manager.register(builtin, builtin.name)
         for name, plugin in reversed(self.by_name.items()):  # pluggy calls the last one first
+            from .validation import hook_methods
+
             try:
                 manager.register(_Hooks(hook_methods(name, plugin, warn=warn), declined), name)
             except pluggy.PluginValidationError as error:

@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from .._api.failures import is_out_of_memory
 from .._api.metrics import interpret, is_metric
 from .._api.recipe import Mean
 from .._api.run import Run, Step
@@ -22,7 +23,7 @@ from .._base.containers import leaves, mover, named_parts, rebuild
 from .._base.errors import EngineError
 from .._base.torch_private import version
 from .manager import Plugins
-from .step_function import StepCall, is_out_of_memory
+from .step_function import StepCall
 
 if TYPE_CHECKING:
     from .._api.hooks import Piece

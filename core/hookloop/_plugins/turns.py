@@ -6,10 +6,27 @@ from collections.abc import Generator
 from typing import Any
 
 import torch
+from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from .._api.run import Run
 from .._base.containers import describe
 from .._base.errors import EngineError, suggest
+from .manager import requires_closure
+
+
+def check_turns(run: Run, schedulers: list[Any]) -> None:
+    """For a step function that yields."""
+    if not run._optimizer_names:
+        raise EngineError(
+            "a step function that yields needs optimizers by name, as in optimizer={'d': ..., 'g': ...}"
+        )
+    for optimizer in filter(requires_closure, run.optimizers):
+        raise EngineError(
+            f"{type(optimizer).__name__} runs the step again through a closure, and cannot take a step "
+            "that yields: a turn that has been applied cannot be replayed"
+        )
+    if not run.recipe.monitor and any(isinstance(each, ReduceLROnPlateau) for each in schedulers):
+        raise EngineError("each turn has a loss of its own, so ReduceLROnPlateau needs the recipe's monitor")
 
 
 class Turns:
