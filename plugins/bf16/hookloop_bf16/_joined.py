@@ -20,9 +20,13 @@ def is_small(parameter: Tensor) -> bool:
 
 
 def can_join(parameters: list[Tensor], gradients: list[Tensor], states: list[dict[str, Any]]) -> bool:
-    """Whether they are dense and have the same kinds of state, at the same `step`."""
+    """Whether they are dense and have the same dtype and kinds of state, at the same `step`."""
     first = states[0]
-    if len(parameters) < 3 or any(each.is_sparse for each in gradients):
+    if (
+        len(parameters) < 3
+        or len({each.dtype for each in parameters}) > 1
+        or any(each.is_sparse for each in gradients)
+    ):
         return False
     if any(state.keys() != first.keys() for state in states):
         return False

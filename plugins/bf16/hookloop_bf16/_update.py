@@ -27,12 +27,13 @@ def compensated_step(optimizer: Optimizer, residuals: Residuals, generator: torc
     if reach(optimizer) is Reach.EVERYTHING:
         _step_at_once(optimizer, residuals, Dither(generator))
         return
-    gradients = {p: p.grad for p in parameters([optimizer]) if p.dtype in NARROW and p.grad is not None}
+    narrow = _trained(parameters([optimizer]))
+    gradients = [each.grad for each in narrow]
 
     def step_narrow() -> None:
         with torch.no_grad():
-            _Buckets(optimizer, residuals, generator, gradients).step()
-        for parameter in gradients:
+            _Buckets(optimizer, residuals, generator, sum(map(Tensor.numel, narrow))).step()
+        for parameter in narrow:
             parameter.grad = None
 
     # One real call, which the optimizer's hooks and a scheduler see. It runs its closure first,
@@ -40,24 +41,23 @@ def compensated_step(optimizer: Optimizer, residuals: Residuals, generator: torc
     try:
         optimizer.step(step_narrow)  # type: ignore[arg-type]
     finally:
-        for parameter, gradient in gradients.items():
+        for parameter, gradient in zip(narrow, gradients, strict=True):
             parameter.grad = gradient
+
+
+def _trained(parameters: list[Tensor]) -> list[Any]:
+    return [each for each in parameters if each.dtype in NARROW and each.grad is not None]
 
 
 class _Buckets:
     """One update with one of torch's optimizers, a few pieces at a time."""
 
     def __init__(
-        self,
-        optimizer: Optimizer,
-        residuals: Residuals,
-        generator: torch.Generator,
-        gradients: dict[Tensor, Tensor],
+        self, optimizer: Optimizer, residuals: Residuals, generator: torch.Generator, total: int
     ) -> None:
-        self._optimizer, self._residuals, self._gradients = optimizer, residuals, gradients
+        self._optimizer, self._residuals = optimizer, residuals
         self._dither = Dither(generator)
         self._device = generator.device
-        total = sum([parameter.numel() for parameter in gradients])
         self._limit = max(_LEAST, min(total // 8, _MOST_ON_CPU if self._device.type == "cpu" else _MOST))
         self._room = self._limit
         """The elements that the bucket being filled can still take."""
@@ -85,8 +85,8 @@ class _Buckets:
 
     def _pieces(self, group: dict[str, Any]) -> Iterator[Piece]:
         # By size, so that the small ones share a bucket and equal ones follow each other.
-        present = sorted([each for each in group["params"] if each in self._gradients], key=Tensor.numel)
-        for (size, _), equals in itertools.groupby(present, lambda each: (each.numel(), each.dtype)):
+        present = sorted(_trained(group["params"]), key=Tensor.numel)
+        for size, equals in itertools.groupby(present, Tensor.numel):
             waiting = list(equals)
             if not (self._cuts and is_small(waiting[0])):
                 yield from self._one_by_one(group, waiting)
@@ -94,16 +94,16 @@ class _Buckets:
             while waiting:
                 count = self._room // size or self._limit // size  # to fill this bucket, or else the next
                 some, waiting = waiting[:count], waiting[count:]
-                gradients = [self._gradients[each] for each in some]
+                gradients = [each.grad for each in some]
                 states = [self._optimizer.state[each] for each in some]
                 if can_join(some, gradients, states):
                     yield Joined(some, [self._residuals[each] for each in some], gradients, states)
                 else:
                     yield from self._one_by_one(group, some)
 
-    def _one_by_one(self, group: dict[str, Any], parameters: list[Tensor]) -> Iterator[Piece]:
+    def _one_by_one(self, group: dict[str, Any], parameters: list[Any]) -> Iterator[Piece]:
         for parameter in parameters:
-            gradient = self._gradients[parameter]
+            gradient = parameter.grad
             if gradient.is_sparse and (group.get("momentum") or not self._cuts):
                 gradient = gradient.to_dense()  # rows without a gradient move too
             state = self._optimizer.state[parameter]

@@ -14,6 +14,8 @@ from torch import nn
 
 from command import checkpoints, engine, json_lines, write_recipe
 from hookloop import Engine, Recipe, hookimpl
+from hookloop.testing import check_plugin
+from hookloop.testing._results import NAMES
 from hookloop_mlflow import MLflow
 from kit import Events, Interrupt, descent
 from tests.plugins.trackers.stores import MLflowStore, WandbStore
@@ -173,3 +175,7 @@ def test_only_rank_0_of_a_real_run_is_tracked(store, tmp_path):
 def test_a_bad_option_is_named(kind, options):
     with pytest.raises((TypeError, ValueError), match=next(iter(options))):
         kind(**options)
+
+
+def test_it_passes_the_kits_check_of_turns(store):
+    check_plugin(store.plugin, turns=True, skip=set(NAMES) - {"turns"})
