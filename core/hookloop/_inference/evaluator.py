@@ -201,6 +201,7 @@ class Evaluator:
 
     def _call_or_split(self, function: Any, step: Step, take: Take, weight: float) -> Sums:
         run, plugins, sums = self._run, self._plugins, Sums()
+        batch = map_leaves(lambda leaf: leaf, step.batch)  # the function may pop from its own
         try:
             if step.mode == "eval":
                 for turn, result in StepCall(run, plugins, step).all_turns():
@@ -214,7 +215,7 @@ class Evaluator:
             failure = error
         from .._plugins.pieces import Cutter
 
-        halves, sums = Cutter(run, plugins, step).halves(failure), Sums()
+        halves, sums = Cutter(run, plugins, replace(step, batch=batch)).halves(failure), Sums()
         log.warning("out of memory in %s: splitting %s", place(run, step), describe(step.batch))
         for half, share in halves:
             sums.include(self._call_or_split(function, half, take, weight * share))

@@ -19,7 +19,7 @@ from .._api.recipe import Mean
 from .._api.run import Run, Step
 from .._api.step_log import StepLog
 from .._base import rng
-from .._base.containers import leaves, mover, named_parts, rebuild
+from .._base.containers import leaves, map_tensors, mover, named_parts, rebuild
 from .._base.errors import EngineError
 from .._base.torch_private import version
 from .manager import Plugins
@@ -72,14 +72,17 @@ class Cutter:
         return pieces
 
     def cut(self, piece: Piece, size: int = 0) -> tuple[Any, float]:
-        """The piece as a batch, and its share of the `size` rows that there are."""
+        """The piece as a batch, and its share of the `size` rows that there are.
+
+        It is a copy even if it is the whole, since a step may change its batch, and may be run again.
+        """
         (rows, widths), size, batch = piece, size or self._size, self._step.batch
         parts = named_parts(batch) or {}
         if narrower := {key: parts[key][:, :n] for key, n in widths.items() if n < parts[key].shape[1]}:
             batch = rebuild(batch, {**parts, **narrower})
         if narrower or len(rows) < size:
-            batch = _select(batch, size, rows, top=True)
-        return batch, len(rows) / size
+            return _select(batch, size, rows, top=True), len(rows) / size
+        return map_tensors(Tensor.clone, batch), 1
 
     def evaluate(self, piece: Piece, size: int) -> dict[str, Mean | float] | None:
         if not self._has_evaluated:  # once, so that a step that draws random numbers shows by differing
@@ -189,11 +192,11 @@ def _adds_up(both: dict[str, Any], first: dict[str, Any], second: dict[str, Any]
 @contextmanager
 def _eval_flags(model: torch.nn.Module) -> Iterator[None]:
     """Only the flags: `eval()` may do more, such as merge an adapter, which would leave a rounding error."""
-    training = [module for module in model.modules() if module.training]
-    for module in training:
+    modes = {module: module.training for module in model.modules()}
+    for module in modes:
         module.training = False
     try:
         yield
     finally:
-        for module in training:
-            module.training = True
+        for module, training in modes.items():
+            module.training = training

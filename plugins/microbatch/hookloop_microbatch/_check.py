@@ -38,7 +38,12 @@ def require_additive(
     order, count = np.argsort(padding.lengths, kind="stable"), most
     while count:
         rows = sorted(order[np.linspace(0, len(order) - 1, count).round().astype(int)].tolist())
-        if (whole := evaluate(padding.whole(rows))) is not None:
+        try:
+            whole = evaluate(padding.whole(rows))
+        except Exception as error:  # it may need gradients; any other fault will show in training
+            log.warning("microbatch: the step goes unchecked, as it fails in eval mode: %r", error)
+            return True
+        if whole is not None:
             groups = cut(rows)
             if len(groups) == 1 and count > 1:
                 groups = [rows[: count // 2], rows[count // 2 :]]
@@ -71,14 +76,14 @@ def _compare(
         )
         if off <= _FLOAT32 * scale and not miscounted:
             continue
-        with _Precision() as precision:
+        with _Arithmetic() as seen:
             again = evaluate(padding.whole(rows))
-        if again is not None and again[key] != mean:
+        if seen.has_generator or (again is not None and again[key] != mean):
             log.warning("microbatch: the step draws random numbers in eval mode, so it goes unchecked")
             return True
         # A share of right answers moves in whole steps, and rounding can tip one.
         rough = key.rpartition("/")[2] != "loss" and off <= 1 and float(mean.total).is_integer()
-        if miscounted or not (off <= precision.tolerance * scale or rough):
+        if miscounted or not (off <= seen.tolerance * scale or rough):
             raise EngineError(
                 f"microbatch: a batch's pieces give {key} a total of {total:.6g} over {count:g}, and the "
                 f"whole batch {mean.total:.6g} over {mean.count:g}. The step couples its sequences, as a "
@@ -87,15 +92,16 @@ def _compare(
     return True
 
 
-class _Precision(TorchFunctionMode):
-    """Notices 16-bit arithmetic, whoever has asked for it."""
+class _Arithmetic(TorchFunctionMode):
+    """Notices 16-bit arithmetic, whoever has asked for it, and draws that a seed makes repeat."""
 
     def __init__(self) -> None:
         super().__init__()
-        self.tolerance = _FLOAT32
+        self.tolerance, self.has_generator = _FLOAT32, False
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **kwargs or {})
+        self.has_generator |= (kwargs or {}).get("generator") is not None
         if isinstance(result, torch.Tensor) and result.is_floating_point():
             own = _SIXTEEN_BITS if result.element_size() < 4 else _FLOAT32 if result.is_cpu else _TF32
             self.tolerance = max(self.tolerance, own)

@@ -25,10 +25,12 @@ _NO_COINCIDENCE = 16  # so many equal values at just the padded places are paddi
 class Padding:
     """Of one batch. It is read from the host's copy."""
 
-    def __init__(self, batch: Any, on_host: Callable[[Tensor], Tensor], trim: Collection[str], seq2seq: bool):
+    def __init__(
+        self, batch: Any, on_host: Callable[[Tensor], Tensor], trim: Collection[str], own_labels: bool
+    ):
         self._on_host, self._trim = on_host, trim
         self._tensors = {key: part for key, part in _parts(batch).items() if isinstance(part, Tensor)}
-        self._seq2seq = seq2seq or any(str(key).startswith("decoder_") for key in self._tensors)
+        self._own_labels = own_labels or any(str(key).startswith("decoder_") for key in self._tensors)
         self._sources = self._find_lengths()
         if self._sources:
             self.size = len(next(iter(self._sources.values())))
@@ -93,13 +95,17 @@ class Padding:
         trimmed: dict[str, Lengths] = {}
         for source, lengths in sorted(self._sources.items(), key=lambda pair: pair[1].sum()):
             shape = self._tensors[source].shape[:2]
-            others = [key for key, each in self._tensors.items() if each.shape[:2] == shape]
-            others = [key for key in others if key not in self._sources and key not in trimmed]
+            alike = [key for key, each in self._tensors.items() if each.shape[:2] == shape]
+            others = [key for key in alike if key not in self._sources and key not in trimmed]
             along = [key for key in others if self._goes_with(key, source)]
+            if along != others and shape.numel() - lengths.sum() < _NO_COINCIDENCE:
+                return {}  # too little padding to tell what else goes by frame
             if source == _MASK:
-                certain = bool(along)  # or it masks another axis, as Whisper's does
+                certain = bool(along or _MASKED & {*alike})  # or it masks another axis, as Whisper's does
+            elif lengths.max() == shape[1]:
+                certain = not self._is_padded_on_the_left(source, lengths)
             else:
-                certain = lengths.max() == shape[1] or self._is_padded(source, lengths)
+                certain = self._is_padded(source, lengths)
             if certain:
                 trimmed |= dict.fromkeys([source, *along], lengths)
         return trimmed
@@ -107,9 +113,15 @@ class Padding:
     def _goes_with(self, key: str, source: str) -> bool:
         if key in self._trim or (source == _MASK and key in _MASKED):
             return True
-        if self._seq2seq and (key == "labels" or str(key).startswith("decoder_")):
+        if self._own_labels and (key == "labels" or str(key).startswith("decoder_")):
             return False
         return self._is_padded(key, self._sources[source], like="input_ids" if source == _MASK else source)
+
+    def _is_padded_on_the_left(self, key: str, lengths: Lengths) -> bool:
+        """Whether the shortest row starts with one value where it should end with one."""
+        row, length = self._on_host(self._tensors[key])[int(lengths.argmin())], int(lengths.min())
+        start, end = row[: len(row) - length].flatten(), row[length:].flatten()
+        return bool((start == start[:1]).all() and (end != end[:1]).any())
 
     def _is_padded(self, key: str, lengths: Lengths, like: str = "") -> bool:
         """Whether it holds one value beyond the lengths, and that is plausibly padding."""

@@ -59,8 +59,7 @@ class Microbatch:
     def setup(self, run: Run) -> None:
         default = _CPU_OVERHEAD if run.device.type == "cpu" else _ACCELERATOR_OVERHEAD
         self._overhead = default if self.overhead is None else self.overhead
-        configs = (getattr(module, "config", None) for module in run.model.modules())
-        self._seq2seq = any(getattr(config, "is_encoder_decoder", False) is True for config in configs)
+        self._own_labels = any(map(_has_own_labels, run.model.modules()))
         self._limit, self._first, self._checked, self._trained = None, True, not self.check, False
 
     @hookimpl
@@ -68,7 +67,7 @@ class Microbatch:
         for rows, widths in cutter.too_large:
             half = len(rows) * max(widths.values(), default=1) // 2
             self._limit = min(half, self._limit or half)
-        padding = Padding(step.batch, cutter.on_host, self.trim, self._seq2seq)
+        padding = Padding(step.batch, cutter.on_host, self.trim, self._own_labels)
 
         def evaluate(piece: Piece) -> Metrics | None:
             with torch.compiler.set_stance("force_eager"):  # one call is not worth a compilation
@@ -128,6 +127,12 @@ class Microbatch:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._limit = state.get("limit")
+
+
+def _has_own_labels(module: nn.Module) -> bool:
+    """Whether it is a Hugging Face model whose labels do not go by frame, whatever their width."""
+    translates = getattr(getattr(module, "config", None), "is_encoder_decoder", False) is True
+    return translates or type(module).__name__.endswith("ForSequenceClassification")
 
 
 def _warn_of_batch_norm(model: nn.Module) -> None:

@@ -36,7 +36,7 @@ def test_no_partition_at_all_is_cheaper(seed):
     assert cost(found) == min(map(cost, every))
 
 
-def pieces_of(batch):
+def pieces_of(batch, model=nn.Linear, **options):
     pieces = []
 
     def step(model, batch):
@@ -44,8 +44,8 @@ def pieces_of(batch):
             pieces.append(batch)
         return Mean(model.weight.sum() * len(batch["row"]), len(batch["row"]))
 
-    recipe = Recipe(model=nn.Linear(1, 1), step=step, train_data=[batch | {"row": torch.arange(3)}])
-    Engine(recipe, plugins=[Microbatch(overhead=0)], device="cpu").train()
+    recipe = Recipe(model=model(1, 1), step=step, train_data=[batch | {"row": torch.arange(3)}])
+    Engine(recipe, plugins=[Microbatch(overhead=0, **options)], device="cpu").train()
     return pieces
 
 
@@ -80,6 +80,29 @@ def test_padding_on_the_left_and_a_mask_of_another_axis_are_left_alone():
     (left,) = pieces_of({"input_ids": IDS.flip(1), "attention_mask": MASK.flip(1)})
     (whisper,) = pieces_of({"input_features": torch.randn(3, 8, 30), "attention_mask": MASK})
     assert left["attention_mask"].shape == whisper["attention_mask"].shape == (3, 30)
+
+
+def test_a_mask_is_trimmed_with_inputs_that_have_lengths_of_their_own():
+    batch = {"input_ids": IDS, "attention_mask": MASK}
+    pieces = pieces_of(batch | {f"{key}_len": MASK.sum(1) for key in batch})
+    assert [[piece[key].shape[1] for piece in pieces] for key in batch] == [TRIMMED, TRIMMED]
+
+
+def test_lengths_do_not_trim_what_is_padded_on_the_left():
+    (piece,) = pieces_of({"text": IDS.flip(1), "text_len": MASK.sum(1)})
+    assert torch.equal(piece["text"], IDS.flip(1))
+
+
+def test_too_little_padding_to_tell_leaves_tensors_of_one_width():
+    mask = torch.arange(30) < torch.tensor([[28], [30], [27]])
+    batch = {"text": mask.long(), "text_len": mask.sum(1), "targets": mask.long().where(mask, -1)}
+    assert all(piece["text"].shape == piece["targets"].shape for piece in pieces_of(batch, max_seqs=1))
+
+
+def test_a_classifiers_labels_keep_their_width():
+    batch = {"input_ids": IDS, "attention_mask": MASK, "labels": torch.eye(30)[[1, 9, 0]]}
+    pieces = pieces_of(batch, type("BertForSequenceClassification", (nn.Linear,), {}))
+    assert [[piece[key].shape[1] for piece in pieces] for key in ("input_ids", "labels")] == [TRIMMED, FULL]
 
 
 def test_lengths_of_another_axis_are_no_reason_to_trim():

@@ -12,7 +12,7 @@ from hookloop_compile import Compile
 from hookloop_gradclip import GradClip
 from hookloop_microbatch import Microbatch
 from kit import Interrupt, assert_same_weights
-from padded import ITEMS, Language, predict, train
+from padded import ITEMS, Language, batch_of, predict, train
 
 
 def assert_alike(found, expected, tolerance=1e-5):
@@ -158,6 +158,46 @@ def test_a_batch_with_little_padding_is_left_whole_bit_for_bit():
     data = Batches([{"text": torch.arange(1, 20).repeat(9)[: 160 + n]} for n in range(8)], max_seqs=4)
     runs = [train(Language(dropout=0.3), *plugins, train_data=data) for plugins in ([], ["microbatch"])]
     assert_same_weights(*(engine.run.model for engine in runs))
+
+
+@pytest.mark.parametrize(("room", "max_seqs"), [(10_000, 12), (10_000, 2), (400, 2)])
+def test_a_step_may_change_its_batch(room, max_seqs, caplog):
+    def step(model, batch):
+        return predict(model, {"text": batch.pop("text").floor_divide_(2)})
+
+    def run(room, *plugins):
+        data = {name: Batches(ITEMS, max_seqs=max_seqs) for name in ("train_data", "eval_data")}
+        return train(Language(room), *plugins, step=step, **data)
+
+    assert_alike(run(room, Microbatch(overhead=128 if max_seqs > 2 else 10_000)), run(10_000))
+    assert "unchecked" not in caplog.text
+
+
+def test_without_the_plugin_evaluation_halves_a_batch_that_the_step_has_popped_from():
+    def step(model, batch):
+        return predict(model, {"text": batch.pop("text")})
+
+    data = {"train_data": [batch_of(ITEMS[1:5])], "eval_data": Batches(ITEMS, max_seqs=12)}
+    assert_alike(train(Language(400), step=step, **data), train(Language(), **data))
+
+
+def test_a_step_that_needs_gradients_goes_unchecked(caplog):
+    def step(model, batch):
+        result = predict(model, batch)
+        torch.autograd.grad(result["loss"].total, model.head.bias, retain_graph=True)
+        return result
+
+    assert_alike(train(Language(), "microbatch", step=step), train(Language()))
+    assert "unchecked" in caplog.text
+
+
+def test_seeded_noise_is_not_taken_for_a_coupling(caplog):
+    def step(model, batch):
+        keep = torch.rand(batch["text"].shape, generator=torch.Generator().manual_seed(0)) < 0.8
+        return predict(model, {"text": batch["text"] * keep})
+
+    assert train(Language(), "microbatch", step=step).run.updates == 3
+    assert "random numbers" in caplog.text
 
 
 def bare(model, batch):
