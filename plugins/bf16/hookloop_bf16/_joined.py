@@ -56,35 +56,33 @@ class Joined(Piece):
         gradients: list[Tensor],
         states: list[dict[str, Any]],
     ) -> None:
-        self._parameters, self._residuals, self._states = parameters, residuals, states
-        self._same_shape = len({each.shape for each in parameters}) == 1
-        state = {
-            key: self._join([each[key] for each in states]) if value.dim() else value
-            for key, value in states[0].items()
-        }
-        parameter, residual, gradient = map(self._join, (parameters, residuals, gradients))
+        self._shapes, self._states = [each.shape for each in parameters], states
+        self._same_shape = len(set(self._shapes)) == 1
+        self._weights, self._residuals = self._parts(parameters), self._parts(residuals)
+        self._values = {key: self._parts([each[key] for each in states]) for key in states[0]}
+        state = {key: torch.cat(parts) if parts[0].dim() else parts[0] for key, parts in self._values.items()}
+        parameter, residual, gradient = map(
+            torch.cat, (self._weights, self._residuals, self._parts(gradients))
+        )
         super().__init__(parameter, residual, state, dict(state), (), gradient)
 
     def put_back(self) -> None:
-        self._split(self.parameter, self._parameters)
-        self._split(self.residual, self._residuals)
+        _split(self.parameter, self._weights)
+        _split(self.residual, self._residuals)
         for key, value in self.state.items():
-            if key not in self.before:  # the optimizer has just made it
-                for parameter, state in zip(self._parameters, self._states, strict=True):
-                    state[key] = value.new_empty(parameter.shape if value.dim() else ())
-            targets = [state[key] for state in self._states]
+            if key not in self._values:  # the optimizer has just made it
+                for shape, state in zip(self._shapes, self._states, strict=True):
+                    state[key] = value.new_empty(shape if value.dim() else ())
+                self._values[key] = self._parts([state[key] for state in self._states])
             if value.dim():
-                self._split(value, targets)
+                _split(value, self._values[key])
             else:
-                torch._foreach_copy_(targets, [value] * len(targets))
+                torch._foreach_copy_(self._values[key], [value] * len(self._states))
 
     def _parts(self, tensors: list[Tensor]) -> list[Tensor]:
-        """Tensors that `cat` takes. Making a view costs as much as copying, so only where it is needed."""
-        return tensors if self._same_shape else [each.view(-1) for each in tensors]
+        """In shapes that `cat` takes. A view costs as much as a copy, so it is made only where needed."""
+        return tensors if self._same_shape or not tensors[0].dim() else [each.view(-1) for each in tensors]
 
-    def _join(self, tensors: list[Tensor]) -> Tensor:
-        return torch.cat(self._parts(tensors))
 
-    def _split(self, whole: Tensor, tensors: list[Tensor]) -> None:
-        sizes = [len(whole) // len(tensors)] * len(tensors)
-        torch.split_with_sizes_copy(whole, sizes, out=self._parts(tensors))
+def _split(whole: Tensor, parts: list[Tensor]) -> None:
+    torch.split_with_sizes_copy(whole, [len(parts[0])] * len(parts), out=parts)
