@@ -13,9 +13,9 @@ from .run import Run, Step
 def is_out_of_memory(error: BaseException) -> bool:
     if isinstance(error, torch.OutOfMemoryError | MemoryError):
         return True
-    # The CPU's and MPS's allocators raise a plain RuntimeError.
+    # The CPU's and MPS's allocators, cuBLAS and cuDNN raise a plain RuntimeError.
     return isinstance(error, RuntimeError) and any(
-        words in str(error) for words in ("out of memory", "can't allocate memory")
+        words in str(error) for words in ("out of memory", "can't allocate memory", "STATUS_ALLOC_FAILED")
     )
 
 

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 from .torch_private import persistent_buffers
 
@@ -17,3 +18,13 @@ def slots(model: nn.Module) -> list[Slot]:
         for name, buffer in persistent_buffers(module).items()
         if buffer is not None
     ]
+
+
+def put_back(slot: Slot, buffer: Tensor, copy: Tensor) -> None:
+    """Make the slot hold `buffer` again, with the values of `copy`."""
+    with torch.inference_mode(buffer.is_inference()):
+        if buffer.shape == copy.shape:
+            buffer.data.copy_(copy)  # through `.data`, so that a constant still counts as one
+        else:
+            buffer.data = copy.to(buffer.device, copy=True)
+    setattr(*slot, buffer)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor, nn
 
-from .._base.buffers import Slot
+from .._base.buffers import Slot, put_back
 from .._base.numbers import read
 from .._base.torch_private import persistent_buffers, version
 
@@ -64,12 +64,7 @@ class BufferBackup:
     def restore(self) -> None:
         self._find_quiet_changes()  # or the undoing would hide them
         for slot, (buffer, _, copy) in self._kept.items():
-            with torch.inference_mode(buffer.is_inference()):
-                if buffer.shape == copy.shape:
-                    buffer.data.copy_(copy)  # through `.data`, so that a constant still counts as one
-                else:
-                    buffer.data = copy.clone()
-            setattr(*slot, buffer)
+            put_back(slot, buffer, copy)
         for (module, name), lazy in self._empty:
             if lazy is None and hasattr(module, name):
                 setattr(module, name, None)

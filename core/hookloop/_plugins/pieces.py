@@ -12,13 +12,14 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.parameter import is_lazy
 
 from .._api.failures import is_out_of_memory
 from .._api.metrics import interpret, is_metric
 from .._api.recipe import Mean
 from .._api.run import Run, Step
 from .._api.step_log import StepLog
-from .._base import rng
+from .._base import buffers, rng
 from .._base.containers import leaves, map_tensors, mover, named_parts, rebuild
 from .._base.errors import EngineError
 from .._base.torch_private import version
@@ -91,7 +92,7 @@ class Cutter:
         step = Step("eval", self._step.index, None, StepLog(lambda: 0.0))
         metrics: dict[str, Mean | float] = {}
         try:
-            with _eval_flags(self._run.model), torch.no_grad():
+            with _eval_flags(self._run.model), _buffers_kept(self._run.model), torch.no_grad():
                 step.batch = self.cut(piece, size)[0]
                 for turn, result in StepCall(self._run, self._plugins, step).all_turns():
                     metrics |= _metrics(turn, result)
@@ -187,6 +188,18 @@ def _adds_up(both: dict[str, Any], first: dict[str, Any], second: dict[str, Any]
         if not all(math.isclose(*pair, rel_tol=0.2, abs_tol=1e-12) for pair in pairs):
             return False
     return True
+
+
+@contextmanager
+def _buffers_kept(model: torch.nn.Module) -> Iterator[None]:
+    """Some change in eval mode too, as those of quantization's observers do."""
+    found = {slot: getattr(*slot) for slot in buffers.slots(model)}
+    copies = {slot: each.to("cpu", copy=True) for slot, each in found.items() if not is_lazy(each)}
+    try:
+        yield
+    finally:
+        for slot, copy in copies.items():
+            buffers.put_back(slot, found[slot], copy)
 
 
 @contextmanager

@@ -25,7 +25,7 @@ from .._optim.schedule import make_schedule
 from .._plugins.manager import Trace
 from ..data import Batches
 from ._accounts import describe_data
-from ._console import warnings_only
+from ._console import printable, warnings_only
 from ._job import Build
 
 _SCAN_SECONDS = 10
@@ -41,7 +41,7 @@ def describe(build: Build, trace: Trace | None) -> None:
     with engine.open():
         for label, text in _lines(engine, calls):
             if engine.run.rank == 0:
-                click.echo(f"{label:18}{text}")
+                click.echo(printable(f"{label:18}{text}", keep="\n"))
 
 
 class _Calls:

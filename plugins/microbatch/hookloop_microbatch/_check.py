@@ -19,6 +19,8 @@ Metrics = dict[str, Mean | float]
 Evaluate = Callable[[Piece], Metrics | None]
 
 _FLOAT32, _TF32, _SIXTEEN_BITS = 1e-4, 2e-3, 2e-2  # what rounding may take, as a share of the totals
+# A smaller mean may be a difference of larger numbers, and carry their rounding.
+_LEAST_LOSS, _LEAST_METRIC = 1e-2, 1
 
 
 def require_means(metrics: Metrics) -> None:
@@ -69,7 +71,9 @@ def _compare(
     for key, mean in means.items():
         found = [each for part in parts if part and isinstance(each := part.get(key), Mean)]
         total, count = sum(float(each.total) for each in found), sum(float(each.count) for each in found)
-        scale = max(sum(abs(float(each.total)) for each in found), abs(float(mean.total)))
+        is_loss = key.rpartition("/")[2] == "loss"
+        least = float(mean.count) * (_LEAST_LOSS if is_loss else _LEAST_METRIC)
+        scale = max(sum(abs(float(each.total)) for each in found), abs(float(mean.total)), least)
         off, miscounted = (
             abs(total - float(mean.total)),
             not math.isclose(count, mean.count, rel_tol=_FLOAT32),
@@ -82,7 +86,7 @@ def _compare(
             log.warning("microbatch: the step draws random numbers in eval mode, so it goes unchecked")
             return True
         # A share of right answers moves in whole steps, and rounding can tip one.
-        rough = key.rpartition("/")[2] != "loss" and off <= 1 and float(mean.total).is_integer()
+        rough = not is_loss and off <= 1 and float(mean.total).is_integer()
         if miscounted or not (off <= seen.tolerance * scale or rough):
             raise EngineError(
                 f"microbatch: a batch's pieces give {key} a total of {total:.6g} over {count:g}, and the "

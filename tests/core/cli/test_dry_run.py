@@ -49,3 +49,10 @@ def test_a_trace_has_rows_for_the_step_function_backward_and_the_optimizer():
     log = engine("run", "gan_recipe.py", "--trace", "--run-dir", "run").stderr
     rows = re.findall(r"(step function|backward|optimizer_step) +\((?:recipe|default \w+)\) +(\d+)", log)
     assert rows == [("step function", "3"), ("backward", "6"), ("optimizer_step", "6")]
+
+
+def test_a_dry_run_spells_out_control_characters():
+    Path("odd_recipe.py").write_text(
+        RECIPE.replace("train_data=data", r"train_data=data, eval_data={'a\ab': data}")
+    )
+    assert r"a\x07b" in engine("run", "odd_recipe.py", "--dry-run").stdout

@@ -200,6 +200,36 @@ def test_seeded_noise_is_not_taken_for_a_coupling(caplog):
     assert "random numbers" in caplog.text
 
 
+@pytest.mark.parametrize("key", ["loss", "margin"])
+def test_a_total_that_is_nothing_but_rounding_is_no_cause_for_refusal(key):
+    """As at the start of distillation or of preference tuning, where the model equals its reference."""
+
+    def step(model, batch):
+        result = predict(model, batch)
+        total, count = result["loss"].total, result["loss"].count
+        reference = sum(predict(model, {"text": row[None]})["loss"].total.double() for row in batch["text"])
+        return result | {key: Mean(total - reference.detach(), count)}
+
+    assert train(Language(), "microbatch", step=step).run.updates == 3
+
+
+def test_the_check_leaves_buffers_as_they_were_that_change_in_eval_mode_too():
+    def step(model, batch):
+        model.tokens += len(batch["text"])
+        return predict(model, batch)
+
+    assert_alike(train(Language(), "microbatch", step=step), train(Language(), step=step))
+
+
+def test_a_library_that_cannot_allocate_is_out_of_memory():
+    def step(model, batch):
+        if batch["text"].numel() > 400:
+            raise RuntimeError("CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`")
+        return predict(model, batch)
+
+    assert_alike(train(Language(), "microbatch", step=step), train(Language()))
+
+
 def bare(model, batch):
     loss = predict(model, batch)["loss"]
     return loss.total / loss.count
