@@ -195,7 +195,7 @@ def memory(device: torch.device, width: int = 512) -> None:
     show(f"Peak MiB on each rank; {count:,} parameters, AdamW", ["", *peaks], rows)
 
 
-def main(device: torch.device, rounds: int = 5, steps: int = 6, width: int = 512, peaks: bool = True) -> None:
+def main(device: torch.device, rounds: int = 5, steps: int = 4, width: int = 512, peaks: bool = True) -> None:
     if device.type != "cpu" and torch.accelerator.device_count() < RANKS:
         print("\nEach of the two ranks needs a device of its own, and there is one.")
         return

@@ -79,7 +79,7 @@ def _with_and_without_shards(subject: Subject) -> tuple[Outcome, Outcome, Outcom
         sharded = replace(subject, beside=[*subject.beside, partial(installed, SHARD, blocks=["Linear"])])
     found = [_uneven(each).outcome() for each in (sharded, plain, plain)]
     # What differs between two runs of replicas, such as a clock's readings, says nothing.
-    unsteady = {STATE, *differences(*found[1:])}
+    unsteady = {STATE, *differences(found[1], found[2])}
     for each, stop in ((plain, 4), (sharded, 9), (sharded, 0)):
         resumed = _uneven(each, run_dir="resumed", recorder=Recorder([stop])).train()
     outcome, expected = ({label: each[label] for label in each.keys() - unsteady} for each in found[:2])

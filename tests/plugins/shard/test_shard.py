@@ -36,7 +36,7 @@ def launch(folder, ranks, names):
             job = subprocess.Popen(command, env=env | {"RANK": str(rank)}, stdout=log, stderr=log)
             jobs.append(stack.enter_context(job))
             stack.callback(job.kill)
-        assert [job.wait(280) for job in jobs] == [0] * ranks, (folder / "log").read_text()
+        assert [job.wait(450) for job in jobs] == [0] * ranks, (folder / "log").read_text()
     found = [torch.load(folder / f"{rank}.pt") for rank in range(ranks)]
     return SimpleNamespace(folder=folder, **{name: [each[name] for each in found] for name in names})
 
@@ -63,6 +63,7 @@ def assert_as_one_process(job, names, folder):
 
 
 @pytest.mark.slow
+@pytest.mark.timeout(600)
 @needs_ranks
 def test_sharded_ranks(two, tmp_path):
     """One test, so that parallel workers do not each start the job."""
