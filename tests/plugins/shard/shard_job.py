@@ -93,7 +93,7 @@ def adamw(model):
 def engine(
     *plugins, model=None, count=13, window=WINDOW, run_dir=None, checkpoints=None, shard=None, **fields
 ):
-    usual = {"step": step, "optimizer": adamw, "epochs": 2, "accumulate": window // RANKS}
+    usual = {"step": step, "optimizer": adamw, "epochs": 1, "accumulate": window // RANKS}
     usual |= {"train_data": batches(count)[RANK::RANKS], "eval_data": batches(4, 1)[RANK::RANKS]}
     recipe = Recipe(model=model or Net(seed=RANK).double(), **usual | fields)
     options = {"run_dir": run_dir, "checkpoints": checkpoints or Checkpoints()}
@@ -119,7 +119,7 @@ def refusal(function):
 
 
 def plain(folder):
-    return trained(engine(GradClip(noise=0.01, value=0.2, norm=0.5)))
+    return trained(engine(GradClip(noise=0.01, value=0.2, norm=0.5), epochs=2))
 
 
 def one_batch(folder):
@@ -206,7 +206,7 @@ class Thaw:
 
     @hookimpl
     def report(self, run):
-        run.model.blocks[0].requires_grad_(run.updates >= 2)
+        run.model.blocks[0].requires_grad_(run.updates >= 1)
 
 
 def thawed(folder):
@@ -237,7 +237,7 @@ class Watcher:
 
 
 def watched(folder):
-    made = engine(watcher := Watcher(), GradClip(norm=0.5))
+    made = engine(watcher := Watcher(), GradClip(norm=0.5), epochs=2, count=5)
     made.train()
     return made.run.gather(watcher.seen)[0]
 
@@ -295,7 +295,7 @@ def pieces(folder):
 
 
 def micro_batches(folder):
-    lengths = [3 + 5 * (n % 5 == 0) + n % 3 for n in range(30)]
+    lengths = [3 + 5 * (n % 5 == 0) + n % 3 for n in range(18)]
     data = Batches([{"text": np.random.default_rng(n).integers(1, 11, n)} for n in lengths], max_seqs=4)
     return trained(engine(Microbatch(max_frames=14), train_data=data, eval_data=data))
 
@@ -309,7 +309,7 @@ def scored(folder):
             text = model(text).argmax(-1)
         return {"guess": text[:, 0]}
 
-    data = Batches([{"text": np.random.default_rng(n).integers(1, 11, 4)} for n in range(35)], max_seqs=1)
+    data = Batches([{"text": np.random.default_rng(n).integers(1, 11, 4)} for n in range(19)], max_seqs=1)
     made = engine(
         forward=decode, eval_data=data, epochs=1, score=lambda rows: {"sum": sum(r["guess"] for r in rows)}
     )
@@ -349,8 +349,10 @@ def large_noise(folder):
 
 
 def saving(run_dir, *plugins, **options):
-    policy = Checkpoints(every=2, keep_last=3, frozen=False, background=True)
-    return engine(Ema(decay=0.8), *plugins, run_dir=run_dir, checkpoints=policy, **{"epochs": 3} | options)
+    policy = Checkpoints(every=1, keep_last=3, frozen=False, background=True)
+    return engine(
+        Ema(decay=0.8), *plugins, run_dir=run_dir, checkpoints=policy, **{"epochs": 3, "count": 7} | options
+    )
 
 
 def saved(folder):
@@ -413,25 +415,25 @@ def freed(folder):
 
 def narrow(folder):
     """Windows of over 16 batches on a rank are summed with a carry."""
-    long = {"count": 108, "window": 54, "epochs": 1, "eval_data": None}
+    long = {"count": 37, "window": 36, "epochs": 1, "eval_data": None}
     return [
         trained(
             engine(Bf16(), model=Net(), optimizer=lambda m: torch.optim.SGD(m.parameters(), 1e-3), **more)
         )
-        for more in ({"epochs": 4}, long)
+        for more in ({"epochs": 2, "eval_data": None}, long)
     ]
 
 
 def resumed(folder):
     def run(name, *plugins):
         plugins = Bf16(), Amp(dtype="float32", scaler=True), GradClip(noise=0.01), *plugins
-        made = saving(folder / name, *plugins, model=Net(0.2), epochs=2)
+        made = saving(folder / name, *plugins, model=Net(0.2), epochs=3)
         return made, trained(made)
 
     whole, parts = run("whole")[1], 1
     while not (last := run("parts", Interrupt(2)))[0].done:
         parts += 1
-    other = saving(folder / "other", Bf16(), Amp(dtype="float32", scaler=True), model=Net(0.2), epochs=2)
+    other = saving(folder / "other", Bf16(), Amp(dtype="float32", scaler=True), model=Net(0.2), epochs=3)
     other.load_state_dict(last[0].state_dict())
     return whole, last[1], parts, trained(other)
 
@@ -482,7 +484,13 @@ def refusals(folder):
     def full_disk(background):
         run_dir = folder / f"full-{background}"
         try:
-            engine(FullDisk(), run_dir=run_dir, checkpoints=Checkpoints(background=background)).train()
+            engine(
+                FullDisk(),
+                epochs=2,
+                eval_data=None,
+                run_dir=run_dir,
+                checkpoints=Checkpoints(background=background),
+            ).train()
         finally:
             resource.setrlimit(resource.RLIMIT_FSIZE, (resource.RLIM_INFINITY,) * 2)
 

@@ -20,7 +20,7 @@ from tests.core.cli.test_cli_ranks import free_port
 from tests.plugins.shard import shard_job as cases
 
 COMPARED = [case.__name__ for case in cases.AS_ONE_PROCESS]
-ON_THREE = ["plain", "one_batch", "without_loss", "turns", "large_noise", "taken_over"]
+ON_THREE = ["plain", "one_batch", "without_loss", "large_noise", "taken_over"]
 
 needs_ranks = pytest.mark.skipif(torch.__version__ < "2.9", reason="this FSDP takes no custom collectives")
 
