@@ -145,7 +145,7 @@ class Loop:
             if means is None:
                 return False
             scores |= {f"{name}/{key}": value for key, value in means.items()}
-        if self._unseen_monitor and self._unseen_monitor not in scores:
+        if sets and self._unseen_monitor and self._unseen_monitor not in scores:
             self._store.save(snapshot)  # so that a misspelling costs no training
             raise EngineError(f"monitor is {self._unseen_monitor!r}, and evaluation gave {', '.join(scores)}")
         self._unseen_monitor = None

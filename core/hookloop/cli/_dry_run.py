@@ -149,6 +149,7 @@ def _curve(run: Run, steps: int | None) -> Iterator[tuple[str, str]]:
 def _hooks(calls: list[tuple[str, str]]) -> Iterator[tuple[str, str]]:
     stages = dict.fromkeys(place for place, _ in calls if place.startswith("Stage."))
     for hook in (
+        "strategy",
         "setup",
         "pre_step",
         "split_batch",
@@ -156,6 +157,8 @@ def _hooks(calls: list[tuple[str, str]]) -> Iterator[tuple[str, str]]:
         "backward",
         *stages,
         "optimizer_step",
+        "eval_ctx",
+        "post_save",
         "report",
     ):
         names = [plugin + place.removeprefix(hook) for place, plugin in calls if place.split()[0] == hook]

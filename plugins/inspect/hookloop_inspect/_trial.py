@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch.optim.lr_scheduler import LambdaLR, ReduceLROnPlateau
 
 from hookloop import Engine, EngineError, Event, Recipe, Run, Stage, Step, hookimpl
 from hookloop.cli import Job
@@ -32,8 +33,28 @@ def build(job: Job) -> Recipe:
     for plugin in recipe.plugins:
         if plugin.name == "progress":
             plugin.live = False
+    plugins = [each for each in recipe.plugins if each.name not in _LEFT_OUT]
+    return _without_need_of_score(dataclasses.replace(recipe, plugins=plugins))
+
+
+def _without_need_of_score(recipe: Recipe) -> Recipe:
+    """A trial evaluates one batch, on which a score of the whole set may fail. So nothing may follow it."""
+    if (score := recipe.score) is None:
+        return recipe
+
+    def score_if_possible(rows: list[dict[str, Any]]) -> Mapping[str, Any]:
+        try:
+            return score(rows)
+        except Exception:
+            return {}
+
+    def scheduler(optimizer: torch.optim.Optimizer) -> Any:
+        assert recipe.lr_scheduler
+        made = recipe.lr_scheduler(optimizer)
+        return LambdaLR(optimizer, lambda _: 1) if isinstance(made, ReduceLROnPlateau) else made
+
     return dataclasses.replace(
-        recipe, plugins=[each for each in recipe.plugins if each.name not in _LEFT_OUT]
+        recipe, score=score_if_possible, monitor=None, lr_scheduler=recipe.lr_scheduler and scheduler
     )
 
 

@@ -56,3 +56,11 @@ def test_a_dry_run_spells_out_control_characters():
         RECIPE.replace("train_data=data", r"train_data=data, eval_data={'a\ab': data}")
     )
     assert r"a\x07b" in engine("run", "odd_recipe.py", "--dry-run").stdout
+
+
+def test_a_dry_run_takes_a_monitor_and_lists_the_hooks_outside_an_update():
+    Path("scored_recipe.py").write_text(
+        RECIPE.replace("train_data=data", "train_data=data, eval_data=data, monitor='dev/g/loss'")
+    )
+    text = engine("run", "scored_recipe.py", "--dry-run", "--plugin", "ema", "--plugin", "earlystop").stdout
+    assert "over 2 updates" in text and re.search(r"eval_ctx +ema", text)

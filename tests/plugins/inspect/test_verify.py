@@ -535,3 +535,17 @@ def test_a_wrong_option_is_wrong_usage(command):
 def test_the_commands_load_without_torch_or_matplotlib():
     code = "import sys, hookloop_inspect; print({'torch', 'matplotlib', 'numpy'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
+
+
+def test_a_score_that_needs_the_whole_set_does_not_end_a_trial(in_this_process):
+    def changes():
+        labels = np.array([int(label) for _, label in points()])
+        return {
+            "forward": lambda model, batch: model(batch[0]).argmax(-1),
+            "score": lambda rows: {"right": np.mean(labels == [row["output"] for row in rows])},
+            "monitor": "dev/right",
+            "monitor_mode": "max",
+            "lr_scheduler": lambda optimizer: torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, "max"),
+        }
+
+    assert {finding.verdict.value for _, finding in _verify.findings(job(changes), 6)} <= {"ok", "unchecked"}
