@@ -220,10 +220,11 @@ class Engine:
 
         return each_as_current(self.run.device, results())
 
-    def load(self, run_dir: str | os.PathLike[str], checkpoint: str = "last") -> None:
+    def load(self, run_dir: str | os.PathLike[str], checkpoint: str | os.PathLike[str] = "last") -> None:
         """Take what `evaluate` and `forward` need from a run's checkpoint. The run may be training."""
         from ._persistence.choice import weights
 
+        checkpoint = os.fspath(checkpoint)
         self._state.load_for_inference(self._ranks.on_first(lambda: weights(Path(run_dir), checkpoint)))
         self._has_weights, self._loaded = True, (Path(run_dir).absolute(), checkpoint)
         if self._directory:

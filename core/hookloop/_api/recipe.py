@@ -85,10 +85,10 @@ class Recipe:
             raise EngineError("eval_every needs eval_data")
         if self.score and not self.forward:
             raise EngineError("score needs a `forward` function, whose rows it is given")
-        if self.monitor is not None and (not isinstance(self.monitor, str) or self.eval_data is None):
-            raise EngineError(
-                f"monitor names a metric of eval_data, such as 'dev/loss', not {self.monitor!r}"
-            )
+        if self.monitor is not None and not isinstance(self.monitor, str):
+            raise EngineError(f"monitor must be a metric's name, such as 'dev/loss', not {self.monitor!r}")
+        if self.monitor is not None and self.eval_data is None:
+            raise EngineError("monitor names a metric of eval_data, and the recipe has none")
         if self.monitor_mode not in ("min", "max"):
             raise EngineError(f"monitor_mode must be 'min' or 'max', not {self.monitor_mode!r}")
         for name in held_out_sets(self).keys() & {"train", *eval_sets(self)}:

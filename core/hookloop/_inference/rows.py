@@ -42,7 +42,8 @@ def _column(name: str, value: Any, tensor: bool = False) -> Any:
         return value
     if isinstance(value, list) and not tensor:
         return [_column(name, item[None])[0] if isinstance(item, Tensor) else item for item in value]
-    raise EngineError(f"forward's {name} must be a batch-first tensor, not {describe(value)}")
+    wanted = 'a mapping such as {"text": [...]}' if tensor else "a list"
+    raise EngineError(f"forward's {name} must be a batch-first tensor or {wanted}, not {describe(value)}")
 
 
 def _unpadded(key: str, column: Any, lengths: Any) -> list[Any]:

@@ -62,8 +62,12 @@ def require_same(own: dict[str, Any], frozen: dict[str, Any]) -> None:
         for key, mark in frozen.items()
         if key not in own or fingerprint(own[key].to(getattr(torch, mark["dtype"]))) != mark
     ]
-    if other:
-        raise EngineError(
-            "the checkpoint leaves out the frozen weights, and was trained on others than the model's "
-            f"{listing(other, most=5)}. Build the model from the same pretrained weights and seed"
-        )
+    if not other:
+        return
+    remedy = "Build the model from the same pretrained weights and seed"
+    if (first := other[0]) in own and own[first].dtype != getattr(torch, dtype := frozen[first]["dtype"]):
+        remedy += f", and leave them in {dtype}: a cast to {own[first].dtype} may change their checksums"
+    raise EngineError(
+        "the checkpoint leaves out the frozen weights, and was trained on others than the model's "
+        f"{listing(other, most=5)}. {remedy}"
+    )

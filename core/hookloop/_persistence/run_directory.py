@@ -37,6 +37,11 @@ class RunDirectory(CheckpointStore):
     def __init__(self, run: Run, policy: Checkpoints, ranks: Ranks, plugins: Plugins) -> None:
         assert run.run_dir is not None
         if run.recipe.monitor and policy.metric in (Checkpoints.metric, run.recipe.monitor):
+            if policy.mode not in (Checkpoints.mode, run.recipe.monitor_mode):
+                raise EngineError(
+                    f"checkpoints.mode is {policy.mode!r}, and the recipe's monitor_mode for "
+                    f"{run.recipe.monitor} is {run.recipe.monitor_mode!r}; make them agree"
+                )
             policy = dataclasses.replace(policy, metric=run.recipe.monitor, mode=run.recipe.monitor_mode)
         self._run, self._path, self._policy, self._ranks = run, run.run_dir, policy, ranks
         self._plugins = plugins

@@ -84,7 +84,9 @@ def _save_safetensors(weights: dict[str, Any], path: Path) -> None:
         storage = value.untyped_storage().data_ptr()
         tensors[key] = (value.clone() if storage in storages else value).contiguous()
         storages.add(storage)
+    mode = path.stat().st_mode
     try:
         save_file(tensors, path, metadata={"format": "pt"})
     except (SafetensorError, KeyError) as error:  # a full disk, or a dtype that the format lacks
         raise EngineError(f"safetensors could not write the weights: {error}") from None
+    path.chmod(mode)  # safetensors makes a file that only its owner can read

@@ -212,6 +212,6 @@ def _sets(engine: Engine, name: str | None) -> dict[str, Any]:
 
 
 def _refuse_own_file(out: Path, run_dir: Path) -> None:
-    own = [run_dir / name for name in ("metrics.jsonl", "log.txt", "checkpoints")]
+    own = [run_dir / name for name in ("metrics.jsonl", "starts.jsonl", "log.txt", "checkpoints")]
     if out.resolve() in own or out.resolve().match("checkpoints/step-*.pt"):
         raise BadSetting(f"{out} is one of a run's own files; choose another name")

@@ -120,6 +120,7 @@ def test_a_bad_output_is_refused():
     trained()
     assert ".npz or .jsonl" in refusal("forward", "run", "--out", "out.csv")
     assert "own files" in refusal("forward", "run", "--out", "run/metrics.jsonl")
+    assert "own files" in refusal("forward", "run", "--out", "run/starts.jsonl")
     assert "own files" in refusal("export", "run", "--out", checkpoints("run")[0])
     assert "or name a folder" in refusal("export", "run", "--out", "out.bin")
     assert "no save_pretrained" in refusal("export", "run", "--out", "folder")
@@ -167,6 +168,7 @@ def test_export_loads_strictly_with_tied_weights(out):
     """
     model = trained(code)["recipe"]().model
     engine("export", "run", "--out", out)
+    assert os.stat(out).st_mode == os.stat("run/config.toml").st_mode
     model.load_state_dict(load(out))
     assert_same_weights(model, weights("run"))
 

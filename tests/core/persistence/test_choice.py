@@ -51,6 +51,11 @@ def test_a_metric_of_the_checkpoints_wins_over_the_monitor(tmp_path):
     assert weight(tmp_path, "best") == -1
 
 
+def test_a_mode_of_the_checkpoints_against_the_monitors_is_refused(tmp_path):
+    with pytest.raises(EngineError, match=r"'max', and the recipe's monitor_mode for dev/near is 'min'"):
+        train(tmp_path, Checkpoints(metric="dev/near", mode="max"), monitor_mode="min")
+
+
 def test_floats_are_averaged_in_float64_and_the_rest_is_the_newest(tmp_path):
     model = network(batch_norm=True).bfloat16()
     data = [(points()[:8][0].bfloat16(), points()[:8][1])]
@@ -66,6 +71,8 @@ def test_floats_are_averaged_in_float64_and_the_rest_is_the_newest(tmp_path):
 
 def test_an_average_can_be_evaluated_but_not_trained_on(tmp_path):
     engine = train(tmp_path, Checkpoints())
+    engine.load(tmp_path, checkpoints(tmp_path)[0])
+    assert engine.evaluate([1])["loss"] == -3
     engine.load(tmp_path, "last:2")
     assert engine.evaluate([1])["loss"] == -7.5
     with pytest.raises(EngineError, match="average last:2"):
@@ -101,6 +108,12 @@ def test_frozen_weights_are_left_out_and_vouched_for(tmp_path, plugins):
     with pytest.raises(EngineError, match="frozen weights"):
         load_weights(on_a_base(seed=1), tmp_path)
     assert load_weights(on_a_base(seed=1), tmp_path, prefix="2.") == ([], [])
+
+
+def test_a_cast_of_the_frozen_weights_is_named_as_a_cause(tmp_path):
+    tune(tmp_path, Interrupt(2))
+    with pytest.raises(EngineError, match="leave them in float32"):
+        tune(tmp_path, "bf16")
 
 
 def test_a_frozen_weight_that_changes_is_saved(tmp_path):
