@@ -11,10 +11,10 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import FSDPModule, fully_shard
 from torch.distributed.tensor import DTensor
 
-from hookloop import EngineError, Run
+from hookloop import EngineError, Run, map_tensors
 
 from ._meta import materialize, replace_contents, tensors
-from ._torch_private import hide_sharding
+from ._torch_private import hide_sharding, is_view
 from ._unit import Unit
 
 
@@ -36,6 +36,7 @@ class ShardedModel:
         """By the parameters that they have replaced."""
         self._seen: set[nn.Module] = set()
         for name, block in blocks.items():
+            block.register_forward_hook(_without_views)
             self._shard(name, block)
         root = Caller()
         root.model, root.empty = run.model, Caller()
@@ -74,6 +75,25 @@ class ShardedModel:
         tensor.data = tensor.data.to(self._device).contiguous()
         if tensor.numel():
             dist.broadcast(tensor.data.view(-1).view(torch.uint8), 0)
+
+
+def tensors_in(value: Any) -> list[Tensor]:
+    found: list[Tensor] = []
+
+    def note(tensor: Tensor) -> Tensor:
+        found.append(tensor)
+        return tensor
+
+    map_tensors(note, value)
+    return found
+
+
+def _without_views(block: nn.Module, inputs: Any, output: Any) -> Any:
+    """An in-place change of a view would drop the hook by which FSDP gathers the block for its backward."""
+    views = {tensor for tensor in tensors_in(output) if tensor.requires_grad and is_view(tensor)}
+    return (
+        map_tensors(lambda tensor: tensor.clone() if tensor in views else tensor, output) if views else None
+    )
 
 
 def _require_shardable(run: Run) -> None:

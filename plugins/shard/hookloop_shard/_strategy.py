@@ -12,10 +12,10 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 from torch.utils.module_tracker import ModuleTracker
 
-from hookloop import EngineError, Run, map_tensors
+from hookloop import EngineError, Run
 
 from ._lockstep import Lockstep, Next
-from ._model import ShardedModel
+from ._model import ShardedModel, tensors_in
 
 _OUTSIDE = (
     "A block's parameters are whole only inside a call of that block. Call it as block(...), or choose "
@@ -94,8 +94,7 @@ class Sharding:
         def losses() -> list[Tensor]:
             """FSDP finds tensors only in the containers that it knows."""
             results.append(function())
-            found: list[Tensor] = []
-            map_tensors(found.append, results)
+            found = tensors_in(results)
             if any(isinstance(tensor, DTensor) for tensor in found):
                 raise EngineError(f"shard: the step's result was computed from shards. {_OUTSIDE}")
             return found

@@ -1,6 +1,11 @@
-"""The one private name of torch that this package needs."""
+"""The private names of torch that this package needs."""
 
-from torch import nn
+from torch import Tensor, nn
+
+
+def is_view(tensor: Tensor) -> bool:
+    """No public name tells."""
+    return tensor._base is not None
 
 
 def hide_sharding(module: nn.Module) -> None:

@@ -647,7 +647,8 @@ FIRST_PARTY = {
 @pytest.mark.slow
 @pytest.mark.parametrize("name", FIRST_PARTY)
 def test_first_party_plugins_conform(name):
-    check_plugin(FIRST_PARTY[name], ranks=True, turns=True, observer=name in ("progress", "tensorboard"))
+    observer = name in ("progress", "tensorboard")  # the tests of shard make the check "shards"
+    check_plugin(FIRST_PARTY[name], ranks=True, turns=True, observer=observer, skip=["shards"])
 
 
 @pytest.mark.slow

@@ -332,6 +332,19 @@ def chosen_blocks(folder):
     ]
 
 
+def changed_in_place(folder):
+    """A linear layer's output is a view here."""
+    torch.manual_seed(0)
+    layers = nn.Embedding(11, 8), nn.Linear(8, 8), nn.ReLU(inplace=True), nn.Linear(8, 11)
+    made = engine(
+        model=nn.Sequential(*layers).double(),
+        step=lambda model, batch: model(batch["text"]).square().mean(),
+        shard=Shard(blocks=["Linear"]),
+        count=3,
+    )
+    return trained(made)
+
+
 def large_noise(folder):
     """Gradients that are larger than a bucket of noise."""
     torch.manual_seed(0)
@@ -389,7 +402,7 @@ AS_ONE_PROCESS = [
         scored,
         meta,
     ),
-    *(chosen_blocks, large_noise, saved, taken_over, as_replicas),
+    *(chosen_blocks, changed_in_place, large_noise, saved, taken_over, as_replicas),
 ]
 
 
