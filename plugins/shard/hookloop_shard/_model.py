@@ -13,8 +13,9 @@ from torch.distributed.tensor import DTensor
 
 from hookloop import EngineError, Run, map_tensors
 
+from ._arguments import kept_from_fsdp
 from ._meta import materialize, replace_contents, tensors
-from ._torch_private import hide_sharding, is_view
+from ._torch_private import has_gradient_hooks, hide_sharding, is_view
 from ._unit import Unit
 
 
@@ -59,14 +60,16 @@ class ShardedModel:
         for tensor in dict.fromkeys([*slots, *(b for each in own for b in each.buffers(recurse=False))]):
             self._take_first_ranks(tensor)
         scalars = {parameter for parameter in slots if not parameter.ndim}  # they have no rows to divide
-        sharded: Any = fully_shard(module, mesh=self.mesh, ignored_params=scalars)
+        with kept_from_fsdp(module):
+            sharded: Any = fully_shard(module, mesh=self.mesh, ignored_params=scalars)
         sharded.set_gradient_divide_factor(1.0)  # the engine divides, by the count
         sharded.set_force_sum_reduction_for_comms(True)
         divided = {parameter: slot for parameter, slot in slots.items() if parameter.ndim}
         self.units.append(unit := Unit(name, sharded, list(divided.values())))
         for parameter, shard in zip(divided, unit.shards, strict=True):
             self.shards[parameter] = shard
-            parameter.data = parameter.new_empty(0)  # whoever still holds it must not keep it on the device
+            vars(shard).update(vars(parameter))  # such as a mark that keeps it from weight decay
+            _release(parameter)
 
     def _take_first_ranks(self, tensor: Tensor) -> None:
         if tensor.is_meta:
@@ -96,6 +99,21 @@ def _without_views(block: nn.Module, inputs: Any, output: Any) -> Any:
     )
 
 
+def _release(parameter: Tensor) -> None:
+    """Whoever still holds it finds its shape, but can neither keep its memory nor train it."""
+    nothing = parameter.new_full((), torch.nan if parameter.is_floating_point() else 0)
+    parameter.data = nothing.expand(parameter.shape)
+    if parameter.requires_grad:
+        parameter.register_hook(_refuse_released)
+
+
+def _refuse_released(gradient: Tensor) -> None:
+    raise EngineError(
+        "shard: the step uses a parameter that the recipe took from the model before it was divided; "
+        "take it from the step's `model` each time"
+    )
+
+
 def _require_shardable(run: Run) -> None:
     if not hasattr(FSDPModule, "set_custom_reduce_scatter"):
         raise EngineError(
@@ -117,6 +135,11 @@ def _require_shardable(run: Run) -> None:
             )
         if tensor.layout != torch.strided or (tensor.is_complex() and isinstance(tensor, nn.Parameter)):
             raise EngineError(f"shard cannot divide {name}, which is sparse or complex; use replicas")
+        if tensor.ndim and has_gradient_hooks(tensor):
+            raise EngineError(
+                f"shard: {name} has a gradient hook, which FSDP would never call; change gradients in a "
+                "plugin's grad_transforms, or use replicas"
+            )
     layout = [(name, tensor.shape, tensor.dtype) for name, tensor in tensors(run.model).items()]
     if len(set(run.gather(hashlib.blake2b(repr(layout).encode()).digest()))) > 1:
         raise EngineError("the ranks' models differ in the names, shapes or dtypes of their tensors")

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import re
 from collections.abc import Callable, Generator, Iterator
 from contextlib import closing, contextmanager
 from typing import Any
@@ -20,6 +21,10 @@ from ._model import ShardedModel, tensors_in
 _OUTSIDE = (
     "A block's parameters are whole only inside a call of that block. Call it as block(...), or choose "
     "shard.blocks so that what the step uses directly is in none"
+)
+_UNSEEN = (
+    "FSDP follows a block by the tensors that it takes and returns. Change no input in place, and return "
+    "every result that the loss needs, as a tensor or in a tuple, list, dict or dataclass"
 )
 
 
@@ -121,6 +126,8 @@ class Sharding:
         except BaseException as error:
             if "DTensor" in str(error):
                 error.add_note(f"{_OUTSIDE}.")
+            elif re.search("storage of size 0|data is not allocated|RegisterPostBackward", str(error)):
+                error.add_note(f"{_UNSEEN}.")
             self._recover()
             raise
         finally:

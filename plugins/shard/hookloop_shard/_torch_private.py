@@ -14,3 +14,7 @@ def hide_sharding(module: nn.Module) -> None:
     A rank that has no batch left would never join that one.
     """
     vars(module).pop("_is_fsdp_managed_module", None)
+
+
+def has_gradient_hooks(tensor: Tensor) -> bool:
+    return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)

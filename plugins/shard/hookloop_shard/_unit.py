@@ -9,10 +9,11 @@ from collections.abc import Iterable
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-from hookloop import EngineError
+from hookloop import EngineError, local_shard
 
 
 class Unit:
@@ -62,6 +63,22 @@ class Unit:
                 parameter.register_post_accumulate_grad_hook(partial(Unit._after_gradient, unit, number))
                 parameter.requires_grad_(trained)
         self.module.reshard()
+        self._first_call = self.module.register_forward_hook(self._require_unwritten, prepend=True)
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _require_unwritten(self, *_: Any) -> None:
+        """What a forward writes goes into the gathered copy, and is freed with it."""
+        if not torch.is_grad_enabled():
+            return
+        self._first_call.remove()
+        for (module, name), shard, whole in zip(self._slots, self.shards, self._whole, strict=True):
+            rows, start = local_shard(shard)
+            gathered = whole.detach().flatten()[start : start + rows.numel()]
+            if not gathered.view(torch.uint8).equal(rows.detach().flatten().view(torch.uint8)):
+                raise EngineError(
+                    f"shard: the step writes to the {name!r} of a {type(module).__name__} in {self.name}, "
+                    "which would be lost; make it a buffer, or change it in a plugin's `report`"
+                )
 
     def _before_gradient(self, number: int, gradient: Tensor | None) -> None:
         if gradient is not None and number in self._placeholders:

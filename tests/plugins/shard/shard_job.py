@@ -361,6 +361,35 @@ def large_noise(folder):
     return trained(made)
 
 
+class Noting(nn.Linear):
+    def forward(self, hidden, penalties, *, notes):
+        hidden = super().forward(hidden).tanh()
+        penalties.append(hidden.square().mean())
+        notes[len(notes)] = hidden.abs().mean()
+        return hidden.cos()
+
+
+def side_channels(folder):
+    """Blocks add to their caller's containers, and groups go by the recipe's own marks and parameters."""
+    torch.manual_seed(0)
+    model = nn.ModuleList(Noting(4, 4) for _ in range(3)).double()
+    model[1].weight.no_decay = True
+    held = list(model.parameters())
+
+    def optimizer(model):
+        pairs = zip(model.parameters(), held, strict=True)
+        decays = {p: 0.5 * (old.ndim > 1 and not hasattr(p, "no_decay")) for p, old in pairs}
+        return torch.optim.SGD([{"params": [p], "weight_decay": decay} for p, decay in decays.items()], 0.1)
+
+    def noted(model, batch):
+        hidden, penalties, notes = torch.full([4], batch["number"] / 4).double(), [], {}
+        for block in model:
+            hidden = block(hidden, penalties, notes=notes)
+        return hidden.mean() + sum(penalties) + sum(notes.values())
+
+    return trained(engine(model=model, step=noted, optimizer=optimizer, count=7, eval_data=None))
+
+
 def saving(run_dir, *plugins, **options):
     policy = Checkpoints(every=1, keep_last=3, frozen=False, background=True)
     return engine(
@@ -402,7 +431,7 @@ AS_ONE_PROCESS = [
         scored,
         meta,
     ),
-    *(chosen_blocks, changed_in_place, large_noise, saved, taken_over, as_replicas),
+    *(chosen_blocks, changed_in_place, large_noise, side_channels, saved, taken_over, as_replicas),
 ]
 
 
@@ -494,6 +523,24 @@ def refusals(folder):
         made.run.model.head.bias = nn.Parameter(torch.zeros(11))
         made.train()
 
+    def put_aside():
+        bias = (model := Net().double()).head.bias
+        engine(model=model, step=lambda model, batch: step(model, batch).total + bias.sum()).train()
+
+    def hooked():
+        (model := Net()).head.bias.register_hook(torch.zeros_like)
+        engine(model=model)
+
+    def writing(model, batch):
+        model.head.bias.data.mul_(0.5)
+        return step(model, batch)
+
+    def stashing(model, batch):
+        kept = []
+        with model.blocks[1].down.register_forward_hook(lambda *parts: kept.append(parts[2])):
+            step(model, batch)
+        return kept[0].sum()
+
     def full_disk(background):
         run_dir = folder / f"full-{background}"
         try:
@@ -517,6 +564,10 @@ def refusals(folder):
         "regulariser": lambda: engine(step=lambda model, batch: model.blocks[1].gate.square().sum()).train(),
         "thawed": one_thawed,
         "replaced": pruned,
+        "put aside": put_aside,
+        "hooked": hooked,
+        "written": lambda: engine(step=writing).train(),
+        "not returned": lambda: engine(step=stashing).train(),
         "lonely": lambda: engine(Lonely()).train(),
         "adafactor": lambda: engine(optimizer=lambda model: torch.optim.Adafactor(model.parameters())),
         "muon": lambda: engine(
