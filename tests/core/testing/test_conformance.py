@@ -572,7 +572,7 @@ def process_state():
 
 
 def test_every_check_has_a_broken_plugin():
-    assert list(BROKEN) == NAMES
+    assert [*BROKEN, "shards"] == NAMES  # that one has its broken plugin among the tests of shard
 
 
 @pytest.mark.slow
