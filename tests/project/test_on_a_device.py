@@ -97,12 +97,12 @@ def test_a_nonfinite_loss_is_traced_to_its_module(accelerator, tmp_path):
     assert torch.load(path, weights_only=True)["model"]["4.bias"].is_cpu
 
 
-def test_an_update_reads_the_device_once(sim):
+def test_an_update_reads_the_device_once_and_a_skip_once_more(sim):
     def reads(name, updates):
         built = build("sim", PLUGINS[name](), epochs=1, train_data=list(DataLoader(points(8 * updates), 4)))
         sim.reads = 0
         built.train()
-        return sim.reads
+        return sim.reads - built.run.skipped  # after an overflow, it asks whether a count of 0 was the cause
 
     names = ["none", "amp", "a scaler", "bf16", "gradclip"]
     assert {name: reads(name, 6) - reads(name, 2) for name in names} == dict.fromkeys(names, 4)

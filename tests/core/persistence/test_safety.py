@@ -49,7 +49,7 @@ def test_non_finite_weights_are_never_saved(tmp_path, caplog, policy):
 
 
 def test_non_finite_weights_are_no_finished_run():
-    engine = descent([1], [events := Events()], rate=math.inf)
+    engine = descent([2], [events := Events()], rate=2e38)
     for _ in range(2):
         with pytest.raises(EngineError, match="not finite"):
             engine.train()
