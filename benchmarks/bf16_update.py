@@ -1,5 +1,6 @@
 """Time and memory of AdamW's update under the bf16 plugin."""
 
+import gc
 import itertools
 import statistics
 from collections.abc import Callable, Generator
@@ -69,6 +70,7 @@ def train(make: Callable[[], Recipe], side: str, device: torch.device) -> tuple[
 
 def peak_bytes(work: Callable[[], object], device: torch.device) -> int:
     """The most that torch's allocator had handed out at once, from building the model to the last update."""
+    gc.collect()  # or an earlier model, freed during this work, would be subtracted from it
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True) as run:
         work()
     assert run.profiler is not None

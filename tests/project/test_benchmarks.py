@@ -1,6 +1,7 @@
 """The benchmarks run, and notice a contender that computes something else. No time is judged here."""
 
 import dataclasses
+import gc
 import importlib
 import itertools
 import re
@@ -8,7 +9,7 @@ import re
 import pytest
 import torch
 
-from benchmarks import precision, tiny
+from benchmarks import bf16_update, precision, tiny
 from benchmarks.__main__ import NAMES
 from benchmarks._compare import Different, compare
 from benchmarks._contenders import hand_written, ours
@@ -54,3 +55,12 @@ def test_other_work_is_not_timed(change, words):
     work = dataclasses.replace(tiny.work(CPU, 5), noise=0.01)
     with pytest.raises(Different, match=words):
         compare("", work, {"hand-written": hand_written, "cheat": cheat}, 1)
+
+
+def test_the_peak_leaves_out_what_earlier_work_has_left_to_be_freed():
+    def leave_a_cycle():
+        gc.collect()
+        cycle = [torch.empty(1000)]
+        cycle.append(cycle)
+
+    assert [bf16_update.peak_bytes(leave_a_cycle, CPU) for _ in range(2)] == [4000, 4000]
