@@ -11,7 +11,7 @@ os.environ["OMP_NUM_THREADS"] = "1"
 torch.set_num_threads(1)
 
 # The processes that tests start import the shared helpers too.
-SEARCHED = [str(Path(__file__).parent), os.getenv("PYTHONPATH")]
+SEARCHED = [str(Path(__file__).with_name("helpers")), os.getenv("PYTHONPATH")]
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, SEARCHED))
 
 
