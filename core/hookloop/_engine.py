@@ -24,9 +24,9 @@ from ._base.errors import EngineError
 from ._base.layout import Layout
 from ._base.loaders import require_iterable
 from ._base.ranks import Ranks, is_distributed
-from ._loop.batch_source import BatchSource
+from ._feed.batch_source import BatchSource
+from ._feed.rng_state import RngState
 from ._loop.epochs import Loop
-from ._loop.rng_state import RngState
 from ._loop.seams import CheckpointStore, Strategy
 from ._nonfinite.weights import WeightCheck
 from ._optim.build import build_optimizers, initial_settings
@@ -331,7 +331,7 @@ def join_ranks(device: torch.device) -> Ranks:
 
 def _check_optimizers(run: Run, plugins: Plugins, schedulers: list[Any], takes_turns: bool) -> None:
     if takes_turns and run.recipe.train_data is not None:
-        from ._plugins.turns import check_turns
+        from ._step.turns import check_turns
 
         check_turns(run, schedulers)
     if any(map(requires_closure, run.optimizers)):

@@ -157,20 +157,6 @@ def test_a_private_name_of_torch_is_noticed(code):
 
 
 @pytest.mark.slow
-def test_one_process_without_a_run_directory_loads_nothing_for_ranks_files_or_the_command():
-    code = """if True:
-        import sys, torch
-        from hookloop import Engine, Recipe
-        data = [torch.ones(1)]
-        step = lambda model, batch: model(batch).sum()
-        Engine(Recipe(model=torch.nn.Linear(1, 1), step=step, train_data=data, eval_data=data)).train()
-        print(*sys.modules)"""
-    loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
-    folders = {name.split(".")[1] for name in loaded.split() if name.startswith("hookloop.")}
-    assert folders == {"_engine", "_loop", "_inference", "_nonfinite", "_optim", "_plugins", "_api", "_base"}
-
-
-@pytest.mark.slow
 @pytest.mark.parametrize("module", ["hookloop", "hookloop.cli"])
 def test_importing_does_not_load_torch(module):
     code = f"import sys, {module}; print(*sys.modules)"

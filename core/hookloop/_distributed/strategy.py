@@ -24,7 +24,7 @@ from .._base.torch_private import persistent_buffers
 from .._loop.seams import Strategy
 from .._loop.window import Window
 from .._optim.gradients import Gradients, parameters_of
-from .._plugins.step_function import END
+from .._step.step_function import END
 from .process_group import collective_errors
 
 

@@ -27,7 +27,7 @@ from .._base.modes import restoring_modes
 from .._base.ranks import Ranks
 from .._optim.gradients import Gradients
 from .._plugins.manager import Plugins
-from .._plugins.step_function import StepCall, call_in_context
+from .._step.step_function import StepCall, call_in_context
 from .rows import rows
 from .score import Rows, score
 from .scored_weights import ScoredWeights
@@ -188,7 +188,7 @@ class Evaluator:
         """The batch after `pre_step`, or what a plugin cuts it into, each with its share of the sequences."""
         run, plugins = self._run, self._plugins
         if step.mode == "eval" and plugins.split_batch:
-            from .._plugins.pieces import Cutter
+            from .._step.pieces import Cutter
 
             cutter = Cutter.after_pre_step(run, plugins, step)
             if plan := cutter.plan([]):
@@ -213,7 +213,7 @@ class Evaluator:
                 raise
             traceback.clear_frames(error.__traceback__)  # which frees the memory of the attempt
             failure = error
-        from .._plugins.pieces import Cutter
+        from .._step.pieces import Cutter
 
         halves, sums = Cutter(run, plugins, replace(step, batch=batch)).halves(failure), Sums()
         log.warning("out of memory in %s: splitting %s", place(run, step), describe(step.batch))

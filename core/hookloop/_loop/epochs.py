@@ -13,11 +13,11 @@ from .._api.recipe import eval_sets, last_epoch
 from .._api.run import Event, Run
 from .._base.errors import EngineError
 from .._base.ranks import Ranks
+from .._feed.batch_source import BatchSource
 from .._nonfinite.check import NonfiniteCheck
 from .._optim.gradients import Gradients
 from .._optim.schedule import Schedule
 from .._plugins.manager import Plugins
-from .batch_source import BatchSource
 from .position import Position
 from .seams import CheckpointStore, Snapshot, Strategy
 from .update import Update

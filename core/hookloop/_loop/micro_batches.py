@@ -12,8 +12,8 @@ from .._api.run import Run, Step
 from .._base import rng
 from .._base.errors import EngineError
 from .._plugins.manager import Plugins
-from .._plugins.pieces import Cutter
-from .._plugins.step_function import StepCall
+from .._step.pieces import Cutter
+from .._step.step_function import StepCall
 from .seams import Strategy
 from .window import Window
 

@@ -11,12 +11,12 @@ from .._api.hooks import Stage
 from .._api.run import Event, Run, Step
 from .._api.step_log import Skip
 from .._base.containers import mover
+from .._feed.batch_source import BatchSource
 from .._nonfinite.check import NonfiniteCheck
 from .._optim.gradients import Gradients
 from .._optim.schedule import Schedule
 from .._plugins.manager import Plugins, Transform, requires_closure
-from .._plugins.step_function import END, StepCall
-from .batch_source import BatchSource
+from .._step.step_function import END, StepCall
 from .position import Position
 from .seams import Strategy
 from .window import Window

@@ -18,7 +18,7 @@ from .._api.step_log import Skip, StepLog
 from .._base.errors import EngineError
 from .._base.numbers import Number
 from .._optim.gradients import Gradients
-from .._plugins.step_function import END, StepCall
+from .._step.step_function import END, StepCall
 
 
 class Window:

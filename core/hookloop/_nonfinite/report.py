@@ -23,7 +23,7 @@ from .._base.ranks import Ranks
 from .._base.shards import is_sharded, local_shard
 from .._base.state_dicts import on_cpu, plain_state
 from .._plugins.manager import Plugins
-from .._plugins.step_function import StepCall
+from .._step.step_function import StepCall
 
 log = logging.getLogger("hookloop")
 

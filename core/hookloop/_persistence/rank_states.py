@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from .._api.run import Run
 from .._base.containers import map_tensors
 from .._base.ranks import Ranks
-from .._loop.batch_source import BatchSource
+from .._feed.batch_source import BatchSource
 from .._loop.seams import Stateful
 
 log = logging.getLogger("hookloop")

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from .._api.run import Run, Step
 from .._base.errors import EngineError
-from .manager import Plugins
+from .._plugins.manager import Plugins
 
 if TYPE_CHECKING:
     from .._api.hooks import Piece

@@ -23,7 +23,7 @@ from .._base import buffers, rng
 from .._base.containers import leaves, map_tensors, mover, named_parts, rebuild
 from .._base.errors import EngineError
 from .._base.torch_private import version
-from .manager import Plugins
+from .._plugins.manager import Plugins
 from .step_function import StepCall
 
 if TYPE_CHECKING:

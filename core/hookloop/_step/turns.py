@@ -11,7 +11,7 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 from .._api.run import Run
 from .._base.containers import describe
 from .._base.errors import EngineError, suggest
-from .manager import requires_closure
+from .._plugins.manager import requires_closure
 
 
 def check_turns(run: Run, schedulers: list[Any]) -> None:

@@ -1,0 +1,1 @@
+"""The source of batches: dividing data among ranks, preparing it, and seeking in it."""
