@@ -13,7 +13,7 @@ import zipfile
 import zlib
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import torch
 
@@ -21,25 +21,25 @@ from .._api.failures import is_out_of_memory
 from .._base.atomic import replacing, sync
 from .._base.errors import EngineError
 from .._base.weights_only import reason
+from .upgrade import DamagedError
+
+__all__ = ["DamagedError", "read", "write"]
 
 _SEAL = re.compile(rb"hookloop crc32 ([0-9a-f]{8})")
 _SEAL_SIZE = 23
 _PAUSES = (0.2, 1.0)  # seconds before a read is tried again
-_PASSING = (errno.EIO, errno.ESTALE, errno.EAGAIN, errno.ETIMEDOUT)
-
-
-class DamagedError(EngineError):
-    """A file whose content is proved bad."""
+_TRANSIENT = (errno.EIO, errno.ESTALE, errno.EAGAIN, errno.ETIMEDOUT)
 
 
 def write(state: Any, path: Path) -> None:
+    """Save `state` with its checksum. The file appears whole, or not at all."""
     try:
         with replacing(path) as temporary, ThreadPoolExecutor(1) as beside:
             with temporary.open("wb") as file:
                 torch.save(state, file)
                 file.seek(-2, os.SEEK_END)  # an archive ends with the length of its comment
                 file.write(_SEAL_SIZE.to_bytes(2, "little"))
-            checksum = beside.submit(_checksum, temporary, temporary.stat().st_size)
+            checksum = beside.submit(_checksum_of, temporary)
             sync(temporary)
             with temporary.open("ab") as file:
                 file.write(b"hookloop crc32 %08x" % checksum.result())
@@ -53,29 +53,37 @@ def write(state: Any, path: Path) -> None:
 
 
 def _os_error(error: BaseException | None) -> OSError | None:
-    """Torch and zipfile raise their own errors on top of the system's."""
+    """The operating system's error, on top of which torch and zipfile raise their own."""
     while error is not None and not isinstance(error, OSError):
         error = error.__context__
     return error
 
 
-def read(path: Path, *, lazily: bool = False, verify: bool = True) -> Any:
-    """The file's content, on the CPU. It cannot run code. `lazily` maps its tensors from the file."""
+def read(path: Path, *, lazily: bool = False, verify: bool = True, opened: BinaryIO | None = None) -> Any:
+    """The file's content, on the CPU. Reading cannot run code.
+
+    `lazily` maps the tensors from the file. `opened` is the file if it is open already, which lets it be
+    read even though it has been deleted since.
+    """
     for pause in _PAUSES:
         try:
-            return _read(path, lazily, verify)
+            return _read(path, lazily, verify, opened)
         except EngineError as error:
-            if not isinstance(error.__cause__, OSError) or error.__cause__.errno not in _PASSING:
+            if not isinstance(error.__cause__, OSError) or error.__cause__.errno not in _TRANSIENT:
                 raise
         time.sleep(pause)
-    return _read(path, lazily, verify)
+    return _read(path, lazily, verify, opened)
 
 
-def _read(path: Path, lazily: bool, verify: bool) -> Any:
+def _read(path: Path, lazily: bool, verify: bool, opened: BinaryIO | None) -> Any:
     verified = False
     try:
-        with ThreadPoolExecutor(1) as beside:
-            verdict = beside.submit(lambda: _verify(path) if verify else True)
+        if opened:
+            verified = _verify(opened)
+            opened.seek(0)
+            return torch.load(opened, map_location="cpu", weights_only=True)
+        with path.open("rb") as file, ThreadPoolExecutor(1) as beside:
+            verdict = beside.submit(lambda: _verify(file) if verify else True)
             try:
                 return torch.load(path, map_location="cpu", weights_only=True, mmap=lazily)
             finally:
@@ -89,21 +97,20 @@ def _read(path: Path, lazily: bool, verify: bool) -> Any:
         raise (EngineError if verified else DamagedError)(f"{path} is unusable: {reason(error)}") from error
 
 
-def _verify(path: Path) -> bool:
-    """Raises for bad content. False if the file has no checksum to vouch for it."""
-    size = path.stat().st_size
-    with path.open("rb") as file:
-        is_archive = file.read(2) == b"PK"
-        file.seek(max(size - _SEAL_SIZE, 0))
-        seal = _SEAL.fullmatch(file.read())
+def _verify(file: BinaryIO) -> bool:
+    """Raise if the content is bad. Returns whether the file has our checksum."""
+    size = file.seek(0, os.SEEK_END)
+    file.seek(max(size - _SEAL_SIZE, 0))
+    seal = _SEAL.fullmatch(file.read())
+    file.seek(0)
     if seal:
-        if int(seal[1], 16) != _checksum(path, size - _SEAL_SIZE):
+        if int(seal[1], 16) != _checksum(file, size - _SEAL_SIZE):
             raise ValueError("its checksum is wrong")
     elif not size:
         raise ValueError("it is empty")
-    elif is_archive:  # written by plain torch, or cut short
+    elif file.read(2) == b"PK":  # a zip archive that plain torch has written, or that is cut short
         try:
-            archive = zipfile.ZipFile(path)
+            archive = zipfile.ZipFile(file)
         except zipfile.BadZipFile as error:
             raise ValueError("it is cut short") from error
         with archive:
@@ -112,10 +119,15 @@ def _verify(path: Path) -> bool:
     return bool(seal)
 
 
-def _checksum(path: Path, size: int) -> int:
+def _checksum_of(path: Path) -> int:
+    with path.open("rb") as file:
+        return _checksum(file, path.stat().st_size)
+
+
+def _checksum(file: Any, size: int) -> int:
+    """The CRC-32 of the next `size` bytes."""
     checksum, buffer = 0, memoryview(bytearray(1 << 20))
-    with path.open("rb", buffering=0) as file:
-        while size and (count := file.readinto(buffer[:size])):
-            checksum = zlib.crc32(buffer[:count], checksum)
-            size -= count
+    while size and (count := file.readinto(buffer[:size])):
+        checksum = zlib.crc32(buffer[:count], checksum)
+        size -= count
     return checksum

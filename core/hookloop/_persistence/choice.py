@@ -1,11 +1,12 @@
-"""Choosing among a run's checkpoints, and the weights to use from one or from the average of several."""
+"""Reading the checkpoints that a choice stands for: one to go on from, or the weights to use."""
 
 from __future__ import annotations
 
 import copy
-import math
-import re
-from collections.abc import Iterator
+import logging
+from collections import Counter
+from collections.abc import Collection, Iterator
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -15,127 +16,118 @@ from torch import Tensor
 from .._base.containers import listing
 from .._base.errors import EngineError
 from . import checkpoints
+from .selection import despite_pruning, select
 
-CHOICES = "last, best, epoch:N, last:N, best:N or a checkpoint's file"
-_RULE = re.compile(r"(last|best)|(last|best|epoch):([1-9][0-9]{0,17})")
+log = logging.getLogger("hookloop")
 
-
-def chosen(run_dir: Path, choice: str) -> Iterator[dict[str, Any]]:
-    """The checkpoints that `choice` stands for, newest first, each read when its turn comes."""
-    if not (rule := _RULE.fullmatch(choice)):
-        for path in (Path(choice).expanduser(), run_dir / choice, run_dir / "checkpoints" / choice):
-            if path.is_file():
-                yield checkpoints.read(path)
-                return
-        raise EngineError(f"there is no checkpoint {choice!r}; give {CHOICES}")
-    if (found := checkpoints.newest(run_dir)) is None:
-        raise EngineError(f"there is no checkpoint in {run_dir}")
-    newest, state = found
-    paths = {step: path for step, path in checkpoints.listed(run_dir).items() if step <= newest}
-    kind, number = rule[1] or rule[2], int(rule[3] or 1)
-    steps = [newest] if (kind, number) == ("last", 1) else _steps(run_dir, state, list(paths), kind, number)
-    if newest in steps:
-        yield state
-    del found, state
-    for step in sorted(set(steps) - {newest}, reverse=True):
-        yield checkpoints.read(paths[step])
+State = dict[str, Any]
 
 
-def _steps(run_dir: Path, state: dict[str, Any], kept: list[int], kind: str, number: int) -> list[int]:
-    if (index := state.get("directory")) is None:
-        raise EngineError(f"the newest checkpoint in {run_dir} does not list the others; name a file")
-    epochs = {epoch: step for epoch, step in index["epoch_ends"].items() if step in kept}
-    gap = index.get("pruned", max(set(index["epoch_ends"].values()) - set(kept), default=-1))
-    last, best = [step for step in reversed(kept) if step > gap], _best(state, kept)
-    if kind == "epoch" and number in epochs:
-        return [epochs[number]]
-    if kind != "epoch" and len(steps := last if kind == "last" else best) >= number:
-        return steps[:number]
-    if kind == "best" and not checkpoints.ranked(index["scores"], index["metric"], index["mode"]):
-        raise EngineError(
-            f"there is no best checkpoint in {run_dir}: none has a value of {index['metric']!r}"
-        )
-    option = {"epoch": "keep_epochs", "last": "keep_last", "best": "keep_best"}[kind]
-    raise EngineError(
-        f"{kind}:{number} is not among the checkpoints in {run_dir}, which are the last {len(last)}, "
-        f"the best {len(best)} by {index['metric']}, and those of the epochs {listing(sorted(epochs))}; "
-        f"checkpoints.{option} keeps more"
-    )
-
-
-def _best(state: dict[str, Any], kept: list[int]) -> list[int]:
-    """Best first, up to the first place that belongs to a checkpoint which is gone."""
-    index = state["directory"]
-    metric, sign = index["metric"], 1 if index["mode"] == "min" else -1
-    seen = [sign * record.get(metric, math.nan) for record in state["position"]["history"]]
-    best: list[int] = []
-    for step in checkpoints.ranked(index["scores"], metric, index["mode"]):
-        better = sum(-math.inf < value < sign * index["scores"][step][metric] for value in seen)
-        # An evaluation within an epoch is not in the history, so only `keep_best` vouches for a place.
-        if step not in kept or (
-            best and (better > len(best) or len(best) >= index.get("keep_best", math.inf))
-        ):
-            break
-        best.append(step)
-    return best
-
-
-def whole(run_dir: Path, choice: str) -> dict[str, Any]:
+def whole(run_dir: Path, choice: str) -> State:
     """The one checkpoint that `choice` stands for, to go on from."""
-    if (rule := _RULE.fullmatch(choice)) and rule[2] in ("last", "best") and rule[3] != "1":
-        raise EngineError(
-            f"the engine holds the average {choice}, which no optimizer state belongs to; "
-            "to train from it, call load_weights and make a new engine"
-        )
-    state = checkpoints.assembled(next(chosen(run_dir, choice)))
-    return {key: value for key, value in state.items() if key != "directory"}
+
+    def read() -> State:
+        if choice != "last" and len(select(run_dir, choice)) > 1:
+            raise EngineError(
+                f"the engine holds the average {choice}, which no optimizer state belongs to; "
+                "to train from it, call load_weights and make a new engine"
+            )
+        return checkpoints.assembled(next(_states(run_dir, choice)))
+
+    return {key: value for key, value in despite_pruning(run_dir, read).items() if key != "directory"}
 
 
-def as_scored(state: dict[str, Any]) -> dict[str, Any]:
+def weights(run_dir: Path, choice: str, without: Collection[str] = ()) -> State:
+    """The newest of the chosen checkpoints, without optimizers, and with the weights to use as its model.
+
+    Those are the scored weights, averaged if several checkpoints are chosen. `without` names plugins
+    whose weights are not wanted.
+    """
+    state, steps = despite_pruning(
+        run_dir, lambda: _average((as_scored(each, without) for each in _states(run_dir, choice)), choice)
+    )
+    which = f"the average of the steps {listing(steps[::-1])}"
+    if len(steps) == 1:
+        which = f"step {steps[0]}, in epoch {state['counters']['epoch']}"
+    log.info("taking checkpoint %s of %s: %s", choice, run_dir, which)
+    return state
+
+
+def as_scored(state: State, without: Collection[str] = ()) -> State:
     """The checkpoint without optimizers, and with the scored weights in place of the trained ones."""
+    if without and state["scored"] is not None and not set(state["scored_by"]).isdisjoint(without):
+        if not set(state["scored_by"]) <= set(without):
+            raise EngineError(
+                f"the scored weights come from {' and '.join(state['scored_by'])} together, "
+                "and the checkpoint does not hold what one of them alone would give"
+            )
+        state = state | {"scored": None, "scored_extra_parameters": None}
     state = checkpoints.assembled(state | {"optimizers": None})
-    if state.get("scored") is None:
+    if state["scored"] is None:
         return state
     model = copy.copy(state["model"])
     model.update(state["scored"])
     return state | {"model": model, "extra_parameters": state["scored_extra_parameters"]}
 
 
-def weights(run_dir: Path, choice: str) -> dict[str, Any]:
-    """The newest of the chosen checkpoints, without optimizers, and with the weights to use."""
-    states = map(as_scored, chosen(run_dir, choice))
-    newest: dict[str, Any] = next(states)
-    sums: dict[str | int, Tensor] = {}
-    own, count = _tensors(newest), 1
+def _states(run_dir: Path, choice: str) -> Iterator[State]:
+    """The chosen checkpoints, newest first, each read when its turn comes."""
+    if choice in ("last", "last:1") and (found := checkpoints.newest(run_dir)):
+        yield found[1]
+        return
+    paths = select(run_dir, choice)
+    with ExitStack() as stack:
+        try:  # all at once, since an open file can be read after the run has pruned it
+            files = [stack.enter_context(path.open("rb")) for path in paths]
+        except OSError as error:
+            raise EngineError(f"cannot read {error.filename}: {error.strerror}") from error
+        for path, file in zip(paths, files, strict=True):
+            yield checkpoints.read(path, opened=file)
+
+
+def _average(states: Iterator[State], choice: str) -> tuple[State, list[int]]:
+    """The first state with the mean of all states' floating-point weights, and their steps."""
+    newest = next(states)
+    own, frozen = _averaged_tensors(newest), dict(newest["frozen"])
+    steps, sums = [newest["counters"]["global_train_step"]], dict(own)
+    present, left_out = Counter(own.keys()), Counter(frozen.keys())
     for state in states:
-        other, count = _tensors(state), count + 1
-        if odd := [key for key in own | other if key not in own or _shape(other.get(key)) != own[key].shape]:
-            raise EngineError(
-                f"cannot average {choice}: not all of them have {listing(odd, most=5)}, in one shape"
-            )
-        for key, value in own.items():
-            wide = torch.complex128 if value.is_complex() else torch.float64
-            sums[key] = (sums[key] if key in sums else value.to(wide)) + other[key].to(wide)
-    if count == 1:
-        return newest
+        steps.append(state["counters"]["global_train_step"])
+        for key, mark in state["frozen"].items():
+            left_out[key] += frozen.setdefault(key, mark) == mark
+        for key, value in _averaged_tensors(state).items():
+            if key not in sums or sums[key].shape == value.shape:
+                sums[key] = _wide(value) + sums.get(key, 0)
+                present[key] += 1
+    if (count := len(steps)) == 1:
+        return newest, steps
+    if odd := [key for key in sums if present[key] + left_out[key] != count]:
+        raise EngineError(
+            f"cannot average {choice}: not all of them have {listing(odd, most=5)}, in one shape"
+        )
+    frozen = {key: mark for key, mark in frozen.items() if key in sums or key in newest["frozen"]}
     for key, total in sums.items():
-        holder = newest["extra_parameters" if isinstance(key, int) else "model"]
-        holder[key] = (total / count).to(own[key].dtype)
-    return newest | {"scored": {}}  # no plugin is to swap its own in for these
+        if left_out[key]:  # only the recipe has the value from before its thaw: see `thawed_averages`
+            frozen[key] = frozen[key] | {"share": left_out[key] / count, "rest": _wide(total) / count}
+            newest["model"].pop(key, None)
+        else:
+            holder = newest["extra_parameters" if isinstance(key, int) else "model"]
+            holder[key] = (total / count).to(own[key].dtype)
+    # "scored" is not None, so that no plugin swaps its own weights in for these.
+    return newest | {"scored": {}, "frozen": frozen}, steps
 
 
-def _tensors(state: dict[str, Any]) -> dict[str | int, Tensor]:
-    """Those to average. A pruning mask is not one of them."""
-    model = state["model"]
-    masks = {f"{name}_mask" for name in state["structure"].get("computed", ())}
+def _averaged_tensors(state: State) -> dict[str | int, Tensor]:
+    """The tensors that an average takes in: neither a pruning mask, nor a quantized weight."""
+    masks = {f"{name}_mask" for name in state["structure"]["computed"]}
     return {
         key: value
-        for key, value in [*model.items(), *enumerate(state["extra_parameters"])]
-        if isinstance(value, Tensor)
+        for key, value in [*state["model"].items(), *enumerate(state["extra_parameters"])]
+        if type(value) in (Tensor, torch.nn.Parameter)
         and (value.is_floating_point() or value.is_complex())
         and key not in masks
     }
 
 
-def _shape(tensor: Tensor | None) -> torch.Size | None:
-    return None if tensor is None else tensor.shape
+def _wide(tensor: Tensor) -> Tensor:
+    return tensor.to(torch.complex128 if tensor.is_complex() else torch.float64)

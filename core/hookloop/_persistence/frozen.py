@@ -1,4 +1,4 @@
-"""Leaving out of checkpoints the parameters that the recipe can make again, but for a checksum."""
+"""Leaving frozen parameters out of checkpoints. The recipe makes them again, and a checksum vouches."""
 
 from __future__ import annotations
 
@@ -18,7 +18,11 @@ from .._optim.gradients import parameters_of
 
 
 class FrozenWeights:
-    """Goes by values and not by flags, since a frozen parameter may be thawed, or be updated by hand."""
+    """The parameters that nothing trained when the engine was built.
+
+    One is left out for as long as it keeps its value. `requires_grad` does not decide that, since a frozen
+    parameter may have been thawed for a while, or be updated by hand.
+    """
 
     def __init__(self, run: Run) -> None:
         trained = {each for each in parameters_of(run.optimizers) if each.requires_grad}
@@ -29,10 +33,8 @@ class FrozenWeights:
         }
 
     def leave_out(self, state: dict[str, Any]) -> dict[str, Any]:
-        model, kept = (
-            copy.copy(state["model"]),
-            state["structure"]["tensors"].keys() | (state["scored"] or ()),
-        )
+        model = copy.copy(state["model"])
+        kept = state["structure"]["tensors"].keys() | (state["scored"] or ())
         frozen = {
             key: mark
             for key, mark in self._initial.items()
@@ -49,18 +51,22 @@ def _is_plain(tensor: Tensor) -> bool:
 
 
 def fingerprint(tensor: Tensor) -> dict[str, Any]:
-    """The same for any number of ranks. Those of a sharded run call this together."""
+    """The tensor's shape, dtype and checksum. The ranks of a sharded run call this together."""
     data = whole(tensor).detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy()
     dtype = str(tensor.dtype).removeprefix("torch.")
     return {"shape": list(tensor.shape), "dtype": dtype, "crc32": zlib.crc32(data.data)}
 
 
 def require_same(own: dict[str, Any], frozen: dict[str, Any]) -> None:
-    """The model may be in another dtype than the run was, since a plugin may have cast that one."""
+    """Refuse a model whose weights `own` are not those that the checkpoint has left out.
+
+    They are compared in the checkpoint's dtype, since a plugin may have cast the model that was trained.
+    """
     other = [
         key
         for key, mark in frozen.items()
-        if key not in own or fingerprint(own[key].to(getattr(torch, mark["dtype"]))) != mark
+        if key not in own
+        or not fingerprint(own[key].to(getattr(torch, mark["dtype"]))).items() <= mark.items()
     ]
     if not other:
         return
@@ -71,3 +77,16 @@ def require_same(own: dict[str, Any], frozen: dict[str, Any]) -> None:
         "the checkpoint leaves out the frozen weights, and was trained on others than the model's "
         f"{listing(other, most=5)}. {remedy}"
     )
+
+
+def thawed_averages(own: dict[str, Any], frozen: dict[str, Any]) -> dict[str, Tensor]:
+    """Complete the averages of weights that only some of the averaged checkpoints have left out.
+
+    Such an entry of `frozen` has the `share` of checkpoints that did, and the `rest` of the average.
+    """
+    averages = {}
+    for key, mark in frozen.items():
+        if "rest" in mark:
+            initial = whole(own[key]).detach().to("cpu", getattr(torch, mark["dtype"]))
+            averages[key] = (mark["rest"] + mark["share"] * initial.to(mark["rest"].dtype)).to(initial.dtype)
+    return averages

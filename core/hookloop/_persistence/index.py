@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from .._api.checkpoints import Checkpoints
-from .checkpoints import ranked
+from .selection import ranked
 
 
 @dataclass

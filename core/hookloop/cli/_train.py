@@ -181,7 +181,7 @@ def _check_dropped(build: Build) -> None:
     if run_dir and (saved := _saved(run_dir / _config.NAME)):
         known = known | {*saved.defaults.get("all_plugins", ()), *saved.no_plugins}
     if run_dir and dropped - known and _config.holds_run(run_dir):
-        known = known | set(next(choice.chosen(run_dir, "last"))["plugins"])
+        known = known | set(choice.whole(run_dir, "last")["plugins"])
     for name in dropped - known:
         raise BadSetting(f"unknown plugin {name!r} in --no-plugin{suggest(name, known)}")
 

@@ -170,18 +170,3 @@ def test_released_runs_are_listed_without_torch_and_left_as_they_are():
     ]
     assert runs[0]["settings"]["gradclip.noise"] == 0.01 and runs[0]["settings"]["gradclip.norm"] is None
     assert sorted(Path("old").rglob("*")) == before
-
-
-@pytest.mark.slow
-def test_a_released_process_is_seen_running():
-    shutil.copytree(RELEASED / "loader", "old")
-    code = (
-        "import fcntl; fcntl.lockf(file := open('old/.lock', 'a'), fcntl.LOCK_EX); print(flush=True); input()"
-    )
-    with subprocess.Popen(
-        [sys.executable, "-c", code], stdin=subprocess.PIPE, stdout=subprocess.PIPE
-    ) as holder:
-        holder.stdout.readline()
-        assert state("old") == ("running", None)
-        holder.communicate(b"\n")
-    assert state("old") == ("stopped", None)

@@ -252,7 +252,7 @@ def test_a_scripted_part_is_saved_and_loaded(tmp_path):
 
 
 def of_format_1(run_dir, *plugins):
-    """The run that format-1.pt comes from, stopped after its third window. That file is never remade."""
+    """The run that formats/1/scaler comes from, stopped after its third window."""
     return descent(
         [1, 2, 4, 8],
         [Amp(dtype="float32", scaler=True, growth_interval=2), *plugins],
@@ -266,8 +266,7 @@ def of_format_1(run_dir, *plugins):
 
 
 def test_a_checkpoint_of_format_1_is_resumed(tmp_path):
-    (tmp_path / "checkpoints").mkdir()
-    shutil.copy(Path(__file__).parents[2] / "format-1.pt", tmp_path / "checkpoints/step-0000000006.pt")
+    shutil.copytree(Path(__file__).parents[2] / "formats/1/scaler", tmp_path, dirs_exist_ok=True)
     resumed, whole = of_format_1(tmp_path, events := Events()), of_format_1(None)
     assert resumed.train() == whole.train() and len(events.windows) == 1
     assert_same_weights(resumed.run.model, whole.run.model)

@@ -36,7 +36,7 @@ def test_each_choice_gives_its_weights(tmp_path):
 @pytest.mark.parametrize("choice", ["epoch:6", "last:3", "best:2", "best:9"])
 def test_what_was_not_kept_is_not_made_up_from_the_rest(tmp_path, choice):
     train(tmp_path, Checkpoints(keep_epochs=[1]))
-    with pytest.raises(EngineError, match=r"the last 2, the best 1 by dev/near, .* \[1, 3, 7, 8\]"):
+    with pytest.raises(EngineError, match=r"has the last 2, the best 1 by dev/near, .* \[1, 3, 7, 8\]"):
         weight(tmp_path, choice)
 
 

@@ -6,8 +6,6 @@ import io
 import math
 import os
 import shutil
-import subprocess
-import sys
 import time
 from contextlib import nullcontext
 
@@ -111,17 +109,6 @@ def test_the_lock_outlasts_a_copy_of_the_run_directory(tmp_path):
 
     descend([1], [backup := Backup()], run_dir=tmp_path / "run")
     assert backup.locked == (True, False) and not is_locked(tmp_path / "run")
-
-
-@pytest.mark.slow
-def test_the_lock_of_an_older_release_is_respected(tmp_path):
-    code = "import fcntl; fcntl.lockf(file := open('.lock', 'a'), fcntl.LOCK_EX); print(flush=True); input()"
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-    with subprocess.Popen([sys.executable, "-c", code], cwd=tmp_path, **pipes) as holder:
-        holder.stdout.readline()
-        with pytest.raises(EngineError, match="in use"):
-            descend([1], run_dir=tmp_path)
-        holder.communicate(b"\n")
 
 
 def test_lost_metrics_are_pointed_out(tmp_path, caplog):

@@ -83,3 +83,43 @@ def test_weights_that_do_not_fit_change_nothing(tmp_path, state, prefix, message
 def test_a_missing_file_is_named(tmp_path):
     with pytest.raises(EngineError, match=r"nowhere\.pt"):
         load_weights(Slope(), tmp_path / "nowhere.pt")
+
+
+def two_parts(body, head, classes):
+    return nn.ModuleDict(
+        {body: nn.Sequential(*(nn.Linear(2, 2) for _ in range(4))), head: nn.Linear(2, classes)}
+    )
+
+
+@pytest.mark.parametrize("skip", ["head", "head.", "head.*", ["*d.weight", "head.b*"]])
+def test_keys_are_renamed_and_skipped(tmp_path, caplog, skip):
+    caplog.set_level("INFO")
+    source, model = two_parts("body", "head", 3), two_parts("encoder", "head", 7)
+    path = saved(tmp_path, {f"module.{key}": value for key, value in source.state_dict().items()})
+    head = model.head.weight.clone()
+    assert load_weights(model, path, rename={"b": "nothing", "body.": "encoder."}, skip=skip) == ([], [])
+    assert_same_weights(model.encoder, source.body)
+    assert model.head.weight.equal(head) and "loaded 8 of the model's 10 tensors" in caplog.text
+
+
+def test_a_skipped_weight_is_not_loaded_through_the_one_that_it_is_tied_to(tmp_path):
+    model = nn.ModuleDict({"embedding": (tied := Slope()), "body": Slope(), "head": tied})
+    path = saved(tmp_path, dict.fromkeys(model.state_dict(), torch.ones(1)))
+    assert load_weights(model, path, skip=["head.*"]) == ([], [])
+    assert (model.head.weight, model.body.weight) == (0, 1)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({}, r"only 2 of the 10 keys.*'body.0.weight'.*'encoder.0.weight'.*rename="),
+        ({"rename": {"bodi.": "encoder."}}, "'bodi.', which begins no key"),
+        ({"rename": {"body.0": "encoder.0", "body.1": "encoder.0"}}, "two keys"),
+        ({"rename": ["body."]}, "must map prefixes"),
+        ({"rename": {"body.": "encoder."}, "skip": ["haed.*"]}, "matches no key"),
+    ],
+)
+def test_a_load_that_would_miss_its_aim_is_refused(tmp_path, options, message):
+    path = saved(tmp_path, two_parts("body", "head", 3).state_dict())
+    with pytest.raises(EngineError, match=message):
+        load_weights(two_parts("encoder", "head", 3), path, **options)

@@ -189,7 +189,7 @@ def test_a_run_of_format_1_is_evaluated_and_goes_on_as_it_did(tmp_path):
         fields = {"eval_data": [torch.ones(2)], "epochs": 2, "rate": 0.1, "run_dir": run_dir}
         return descent([[1, -2], [3, 5], [-4, 1], [2, 2]], [Ema(decay=0.9)], **fields)
 
-    run_dir = shutil.copytree(Path(__file__).with_name("format-1"), tmp_path / "run")
+    run_dir = shutil.copytree(Path(__file__).parents[2] / "formats/1/ema", tmp_path / "run")
     assert build(run_dir).evaluate([torch.ones(2)])["loss"] == pytest.approx(-0.438636, abs=2e-6)
     assert [epoch["dev/loss"] for epoch in build(run_dir).train()] == pytest.approx(
         [-0.688811, -1.407318], abs=1e-6
