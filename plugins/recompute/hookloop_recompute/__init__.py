@@ -1,0 +1,5 @@
+"""Activation checkpointing for hookloop."""
+
+from ._plugin import Recompute
+
+__all__ = ["Recompute"]
