@@ -22,7 +22,7 @@ import torch
 from peft import LoraConfig, get_peft_model
 from transformers import WhisperForConditionalGeneration, WhisperProcessor
 
-from hookloop import Mean, Recipe
+from hookloop import Recipe
 from hookloop.data import Batches
 from hookloop_earlystop import EarlyStop
 from speech import PATH, RATE, TRANSCRIPTS, Recordings, read_prompts
@@ -39,9 +39,8 @@ def collate(processor: Any, items: list[dict[str, Any]]) -> dict[str, Any]:
     return {"features": features, "labels": labels, "said": said}
 
 
-def step(model: Any, batch: dict[str, Any]) -> Mean:
-    count = (batch["labels"] != -100).sum()
-    return Mean(model(input_features=batch["features"], labels=batch["labels"]).loss * count, count)
+def step(model: Any, batch: dict[str, Any]) -> Any:
+    return model(input_features=batch["features"], labels=batch["labels"]).loss
 
 
 def recipe(transcripts: str = TRANSCRIPTS, path: str = PATH, seconds: int = 10, lr: float = 3e-3) -> Recipe:
@@ -75,7 +74,7 @@ def recipe(transcripts: str = TRANSCRIPTS, path: str = PATH, seconds: int = 10, 
         processor.save_pretrained(folder)
 
     return Recipe(
-        model=get_peft_model(model, LoraConfig(r=8, target_modules=r".*decoder.*\.(q|v)_proj")).train(),
+        model=get_peft_model(model, LoraConfig(r=8, target_modules=r".*decoder.*\.(q|v)_proj")),
         step=step,
         forward=forward,
         score=score,

@@ -129,20 +129,3 @@ def test_a_recording_at_another_rate_is_refused(tmp_path):
     (tmp_path / "texts").write_bytes("hello: Hello.\r\n".encode("utf-8-sig"))
     with pytest.raises(ValueError, match=r"hello\.wav must be mono, with 16 bits at 8000 Hz"):
         speech().recipe(str(tmp_path), str(tmp_path / "texts"))
-
-
-@pytest.mark.network
-def test_finetuning_lowers_the_held_out_loss():
-    module = example("finetune", "asterisk-core-sounds-en")
-    try:
-        recipe = module.recipe()
-    except OSError as error:
-        unavailable(f"distilgpt2 could not be downloaded: {error}")
-    dev = list(islice(recipe.eval_data, 2))
-    batch = dev[0]
-    labels = batch["input_ids"].masked_fill(batch["attention_mask"] == 0, -100)
-    with torch.no_grad():
-        mean = module.step(recipe.model, batch)
-        torch.testing.assert_close(mean.total / mean.count, recipe.model(**batch, labels=labels).loss)
-    _, before, after = train_briefly(recipe, max_updates=2, eval_data=dev, schedule=None)
-    assert after < before - 0.1

@@ -48,4 +48,4 @@ def test_it_survives_a_sigterm_stops_early_and_ships_what_it_scored(tmp_path):
         loss, heard = whisper.step(model, batch), recipe.forward(model, batch)
     rows = [{"text": text, "said": said} for text, said in zip(heard["text"], batch["said"], strict=True)]
     assert len(rows) == len(DEV) and recipe.score(rows)["wer"] == scores["dev/wer"]
-    assert (loss.total / loss.count).item() == pytest.approx(scores["dev/loss"], rel=1e-4)
+    assert loss.item() == pytest.approx(scores["dev/loss"], rel=1e-4)

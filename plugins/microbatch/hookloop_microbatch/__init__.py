@@ -1,4 +1,4 @@
-"""Micro-batches without padding for hookloop."""
+"""A hookloop plugin that cuts padded batches into micro-batches with little padding."""
 
 from ._plugin import Microbatch
 

@@ -1,8 +1,8 @@
-"""Making sure, on one batch, that a step's pieces add up to the whole."""
+"""Checking, on a few sequences of one batch, that the step's results on pieces add up to the whole."""
 
 import logging
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -18,40 +18,51 @@ log = logging.getLogger("hookloop.microbatch")
 Metrics = dict[str, Mean | float]
 Evaluate = Callable[[Piece], Metrics | None]
 
-_FLOAT32, _TF32, _SIXTEEN_BITS = 1e-4, 2e-3, 2e-2  # what rounding may take, as a share of the totals
-# A smaller mean may be a difference of larger numbers, and carry their rounding.
+_FLOAT32, _TF32, _SIXTEEN_BITS = 1e-4, 2e-3, 2e-2  # what rounding may change, as a share of the totals
+# A mean below these may be a difference of larger numbers, and carry their rounding.
 _LEAST_LOSS, _LEAST_METRIC = 1e-2, 1
+_SAMPLE = 4  # rows; an even number, which a step that takes them in pairs can still run on
 
 
-def require_means(metrics: Metrics) -> None:
+def require_means(metrics: Mapping[str, Any]) -> None:
+    """Refuse a bare loss. If it is a mean over tokens, weighing pieces by rows would change the update."""
     for key, value in metrics.items():
-        if key.rpartition("/")[2] == "loss" and not isinstance(value, Mean):
+        if key.rpartition("/")[2] == "loss" and not isinstance(value, Mean | None):
             raise EngineError(
                 f"microbatch weighs a batch's pieces by their counts, and the step's {key} is a bare scalar; "
-                "return Mean(total, count). For a Hugging Face model: count = (labels != -100).sum(), with "
-                "labels[:, 1:] if it is causal, and then Mean(output.loss * count, count)"
+                "return Mean(loss * count, count), with the count of the tokens or examples in that mean"
             )
 
 
-def require_additive(
-    evaluate: Evaluate, padding: Padding, cut: Callable[[list[int]], list[list[int]]], most: int
-) -> bool:
-    """On up to `most` rows, or as many of them as fit. False if this batch could not tell."""
-    order, count = np.argsort(padding.lengths, kind="stable"), most
+def require_additive(evaluate: Evaluate, padding: Padding, most: int) -> bool:
+    """Refuse a step whose pieces do not add up, on at most `most` rows. False if this batch cannot tell.
+
+    The rows are from the shorter half of the batch, since those are cheap and have the most padding.
+    """
+    order, count = np.argsort(padding.lengths, kind="stable"), min(most, _SAMPLE)
     while count:
-        rows = sorted(order[np.linspace(0, len(order) - 1, count).round().astype(int)].tolist())
+        places = np.linspace(0, max(len(order) // 2, count - 1), count).round().astype(int)
+        shortest, *others = order[places].tolist()
+        rows = sorted([shortest, *others])
         try:
             whole = evaluate(padding.whole(rows))
-        except Exception as error:  # it may need gradients; any other fault will show in training
-            log.warning("microbatch: the step goes unchecked, as it fails in eval mode: %r", error)
-            return True
+        except Exception as error:
+            return _fails_on_any_rows(evaluate, padding, error)
         if whole is not None:
-            groups = cut(rows)
-            if len(groups) == 1 and count > 1:
-                groups = [rows[: count // 2], rows[count // 2 :]]
-            return _compare(evaluate, padding, rows, whole, [padding.piece(group) for group in groups])
-        count = (count + 1) // 2 if count > 2 else count - 1
+            pieces = [padding.piece(group) for group in ([shortest], sorted(others)) if group]
+            return _compare(evaluate, padding, rows, whole, pieces)
+        count //= 2
     return False
+
+
+def _fails_on_any_rows(evaluate: Evaluate, padding: Padding, error: Exception) -> bool:
+    """The step has failed on the sample. It cannot be cut if it works on the whole batch."""
+    try:
+        evaluate(padding.whole(list(range(padding.size))))
+    except Exception:  # it may need gradients; any other fault will show in training
+        log.warning("microbatch: the step goes unchecked, as it fails in eval mode: %r", error)
+        return True
+    raise EngineError(f"microbatch: the step fails on a few of the batch's rows: {error}") from error
 
 
 def _compare(
@@ -61,7 +72,8 @@ def _compare(
     try:
         parts = [evaluate(piece) for piece in pieces]
     except Exception as error:
-        hint = f" If {padding.untrimmed} go by frame, name them in microbatch.trim." * bool(padding.untrimmed)
+        keys = padding.untrimmed
+        hint = f" If {keys} have an entry for each frame, name them in microbatch.trim." if keys else ""
         raise EngineError(
             f"microbatch: the step works on a whole batch, and fails on a piece: {error}.{hint}"
         ) from error
@@ -85,7 +97,7 @@ def _compare(
         if seen.has_generator or (again is not None and again[key] != mean):
             log.warning("microbatch: the step draws random numbers in eval mode, so it goes unchecked")
             return True
-        # A share of right answers moves in whole steps, and rounding can tip one.
+        # A count of right answers moves in whole steps, and rounding can change one answer.
         rough = not is_loss and off <= 1 and float(mean.total).is_integer()
         if miscounted or not (off <= seen.tolerance * scale or rough):
             raise EngineError(
@@ -97,7 +109,7 @@ def _compare(
 
 
 class _Arithmetic(TorchFunctionMode):
-    """Notices 16-bit arithmetic, whoever has asked for it, and draws that a seed makes repeat."""
+    """Watches a step for 16-bit arithmetic, and for random numbers from a generator that it seeds itself."""
 
     def __init__(self) -> None:
         super().__init__()

@@ -1,4 +1,4 @@
-"""The cheapest way to cut sequences into pieces."""
+"""The cheapest way to cut a batch's sequences into pieces."""
 
 import math
 
@@ -8,24 +8,30 @@ from numpy.typing import NDArray
 WORTHWHILE = 0.9
 """A batch is cut only if that leaves at most this share of its cost."""
 
+# The numbers of rows that are tried for a piece: all up to 128, then steps of 2%. Trying every number
+# would take time quadratic in the batch.
+_SIZES = np.unique(np.concatenate([np.arange(1, 128), 128 * 1.02 ** np.arange(900)]).astype(np.int64))
+
 
 def cheapest(
     lengths: NDArray[np.int64], overhead: float, max_frames: float = math.inf, max_seqs: float = math.inf
 ) -> list[list[int]]:
-    """Each piece's rows, the longest piece first. It costs `overhead`, and its frames with their padding.
+    """The rows of each piece, the longest piece first. A piece costs `overhead` plus its padded frames.
 
     In an optimal cut each piece is a run of the sorted lengths, so dynamic programming finds it.
-    A sequence beyond `max_frames` is a piece of its own.
+    A sequence longer than `max_frames` is a piece of its own.
     """
     order = np.argsort(-lengths, kind="stable")
-    size = len(order)
+    size, widths = len(order), lengths[order]
+    mosts = np.minimum(np.arange(size, 0, -1), np.minimum(max_seqs, max_frames / widths)).clip(1).astype(int)
+    tried = np.searchsorted(_SIZES, mosts)
     cost, end = np.zeros(size + 1), np.zeros(size, np.int64)  # of the sequences from each place on
     for start in reversed(range(size)):
-        width = int(lengths[order[start]])
-        most = int(max(1, min(size - start, max_seqs, max_frames / width)))
-        choices = overhead + width * np.arange(1, most + 1) + cost[start + 1 : start + most + 1]
-        best = most - 1 - int(choices[::-1].argmin())  # of equals, the largest piece
-        cost[start], end[start] = choices[best], start + best + 1
+        sizes = _SIZES[tried[start] :: -1].copy()  # of equally cheap pieces, the largest comes first
+        sizes[0] = mosts[start]
+        choices = widths[start] * sizes + cost[start:][sizes]
+        best = choices.argmin()
+        cost[start], end[start] = overhead + choices[best], start + sizes[best]
     pieces, start = [], 0
     while start < size:
         pieces.append(sorted(order[start : end[start]].tolist()))

@@ -16,6 +16,9 @@ from ._replay import checkpointed
 
 log = logging.getLogger("hookloop.recompute")
 
+# With other backends, such as "eager", a compiled checkpoint draws new dropout masks for its replay.
+_SAFE_BACKENDS = ("inductor", "aot_eager", "cudagraphs")
+
 
 @dataclass(kw_only=True, eq=False)
 class Recompute:
@@ -44,13 +47,14 @@ class Recompute:
         found = dict.fromkeys(hookloop.find_blocks(run.model, self.blocks).values())
         # A lone activation or dropout in a ModuleList has nothing to save, and may work in place.
         self._blocks = [block for block in found if self.blocks or list(block.parameters())]
-        if not self._blocks:
-            raise EngineError(
-                "recompute: the model has no ModuleList of layers; set recompute.blocks to the names or "
-                "classes of the modules to recompute, such as 'encoder.*'"
-            )
-        if run.rank == 0:
+        self._may_compile = run.settings.get("compile.backend", "inductor") in _SAFE_BACKENDS
+        if self._blocks and run.rank == 0:
             log.info("recompute: %d blocks run again in backward", len(self._blocks))
+        elif run.rank == 0:
+            log.warning(
+                "recompute: the model has no ModuleList of layers, so no memory is saved; set "
+                "recompute.blocks to the names or classes of the modules to recompute, such as 'encoder.*'"
+            )
 
     @hookimpl
     def run_ctx(self, step: Step) -> AbstractContextManager[None] | None:
@@ -61,7 +65,7 @@ class Recompute:
         """Replace the blocks' `forward` for one step, so that the model is saved as it was made."""
         own = {block: vars(block).get("forward") for block in self._blocks}
         for block in own:
-            vars(block)["forward"] = functools.partial(checkpointed, block, block.forward)
+            vars(block)["forward"] = functools.partial(checkpointed, block, block.forward, self._may_compile)
         try:
             yield
         finally:

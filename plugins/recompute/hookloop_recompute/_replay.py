@@ -19,13 +19,15 @@ Buffers = dict[tuple[nn.Module, str], Tensor]
 _SMALL = 2**16
 
 
-def checkpointed(block: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+def checkpointed(
+    block: nn.Module, forward: Callable[..., Any], may_compile: bool, /, *args: Any, **kwargs: Any
+) -> Any:
     """Call the block's `forward`, and keep none of its activations."""
     if not torch.is_grad_enabled():
         return forward(*args, **kwargs)
     if not torch.compiler.is_compiling():
         return _with_state(block, forward, args, kwargs)
-    if list(block.buffers()):  # the compiler's own checkpointing could move them twice
+    if not may_compile or list(block.buffers()):  # the compiler's checkpointing could move buffers twice
         return torch.compiler.disable(_with_state)(block, forward, args, kwargs)
     return checkpoint(forward, *args, use_reentrant=False, **kwargs)
 

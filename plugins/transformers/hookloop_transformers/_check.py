@@ -37,10 +37,12 @@ def require_same_numbers(run: Run, models: list[nn.Module], batch: Any, spans: l
     if not (sample := _sample(batch, spans)):
         return False
     one_row, changed = packed(batch, [sample]), packed(batch, [sample])
-    first = sample[0].length
+    first, rows = sample[0].length, padded(batch, sample)
+    if isinstance(labels := rows.get("labels"), Tensor) and labels.shape == rows["input_ids"].shape:
+        labels[:, 0] = labels.max()  # packing drops these, which only a loss that shifts its labels ignores
     changed["input_ids"][0, :first] = (changed["input_ids"][0, :first] - 1).abs()
     with _leaving_no_trace(run, models) as tolerance:
-        apart = _call(run, models, padded(batch, sample))
+        apart = _call(run, models, rows)
         try:
             together, after_others = _call(run, models, one_row), _call(run, models, changed)
         except torch.OutOfMemoryError:
@@ -69,7 +71,7 @@ def require_same_numbers(run: Run, models: list[nn.Module], batch: Any, spans: l
         if not math.isclose(found, expected_number, rel_tol=allowed, abs_tol=allowed / 100):
             raise refusal(
                 f"the step's {key} is {found:.6g} on packed sequences and {expected_number:.6g} on padded "
-                "ones, so it goes by rows, reads the padding or draws random numbers"
+                "ones, so it goes by rows, reads the padding, draws random numbers or does not shift labels"
             )
     return True
 

@@ -109,6 +109,8 @@ def _width(rows: Rows) -> int:
 def packed(batch: Mapping[str, Any], rows: Rows) -> dict[str, Any]:
     """The batch in those rows. Transformers keeps sequences apart by `position_ids` if there is no mask."""
     tensors, positions, _ = _gather(batch, rows, _width(rows))
+    if "labels" in tensors:  # or a sequence's first token would be predicted from the sequence before
+        tensors["labels"].masked_fill_(positions == 0, IGNORED)
     return {**batch, **tensors, "attention_mask": None, "position_ids": positions}
 
 
@@ -142,10 +144,8 @@ def _gather(batch: Mapping[str, Any], rows: Rows, width: int) -> tuple[dict[str,
     real, tensors = flags != 0, {}
     for key, value in batch.items():
         if isinstance(value, Tensor) and value.shape[:2] == ids.shape:
-            # A sequence's first token would otherwise be predicted from the last token of the one before.
-            kept = real & (positions > 0) if key == "labels" else real
-            kept = kept.view(*kept.shape, *[1] * (value.ndim - 2))
-            tensors[key] = value[source_rows, columns].masked_fill(~kept, IGNORED if key in _LABELS else 0)
+            filling = ~real.view(*real.shape, *[1] * (value.ndim - 2))
+            tensors[key] = value[source_rows, columns].masked_fill(filling, IGNORED if key in _LABELS else 0)
     if batch.get("position_ids") is not None:
         tensors["position_ids"] = positions
     return tensors, positions, real

@@ -1,5 +1,6 @@
 """The plugin `pack`: its option and hooks."""
 
+import logging
 import math
 from collections.abc import Generator, Iterator
 from contextlib import AbstractContextManager, contextmanager
@@ -11,6 +12,8 @@ from hookloop import Run, Step, hookimpl
 from ._check import require_same_numbers
 from ._layout import cheapest_rows, find_spans, packed, refusal
 from ._models import cache_off, pretrained_models
+
+log = logging.getLogger("hookloop.pack")
 
 # Attention takes as long as the rest of a layer in a row of about this many times the hidden size.
 _ATTENTION_WIDTH = 4
@@ -33,9 +36,13 @@ class Pack:
     @hookimpl
     def setup(self, run: Run) -> None:
         self._models = pretrained_models(run.model, self.name)
-        config: Any = self._models[0].config if self._models else None
-        if config is None or getattr(config, "is_encoder_decoder", False):
-            raise refusal("the recipe's model must hold a causal language model from Transformers")
+        if not self._models:
+            log.warning("pack: the recipe has no Transformers model, so nothing is packed; try microbatch")
+            run.decline(self.run_ctx)
+            return
+        config: Any = self._models[0].config
+        if getattr(config, "is_encoder_decoder", False):
+            raise refusal("the model is an encoder-decoder, and only a causal language model can be packed")
         config = config.get_text_config()
         self._attention_width = _ATTENTION_WIDTH * getattr(config, "hidden_size", math.inf)
         # Some models count a chunk of attention, or the size of their mask, from the start of the row.

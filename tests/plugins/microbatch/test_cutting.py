@@ -3,6 +3,7 @@
 import itertools
 import math
 import random
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -34,6 +35,11 @@ def test_no_partition_at_all_is_cheaper(seed):
     found = cheapest(lengths, overhead, max_frames, max_seqs)
     assert sorted(itertools.chain(*found)) == list(range(len(lengths)))
     assert cost(found) == min(map(cost, every))
+
+
+def test_a_huge_batch_is_cut_at_its_few_long_sequences():
+    pieces = cheapest(np.array([10] * 20_000 + [5000] * 3), 4096)
+    assert [len(rows) for rows in pieces] == [3, 20_000]
 
 
 def pieces_of(batch, model=nn.Linear, **options):
@@ -139,37 +145,10 @@ def test_each_key_goes_by_its_own_lengths_and_what_goes_by_sequence_is_cut_along
     ]
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("kind", ["causal", "translation"])
-def test_hugging_face_models_get_the_whole_batchs_gradient(kind):
-    transformers = pytest.importorskip("transformers")
-    labels = IDS.where(MASK.bool(), -100) if kind == "causal" else IDS.where(MASK.bool(), -100).roll(1, 0)
-    batch = transformers.BatchEncoding({"input_ids": IDS, "attention_mask": MASK, "labels": labels})
-
-    def step(model, batch):
-        count = (batch["labels"][:, int(kind == "causal") :] != -100).sum()
-        return Mean(model(**batch).loss * count, count)
-
-    def train(*plugins):
-        torch.manual_seed(0)
-        if kind == "causal":
-            config = transformers.GPT2Config(vocab_size=99, n_embd=16, n_layer=1, n_head=2)
-            config.resid_pdrop = config.embd_pdrop = config.attn_pdrop = 0.0
-            model = transformers.GPT2LMHeadModel(config)
-        else:
-            sizes = {"vocab_size": 99, "d_model": 16, "d_ff": 16, "num_layers": 1, "d_kv": 4}
-            config = transformers.T5Config(**sizes, dropout_rate=0.0, decoder_start_token_id=0)
-            model = transformers.T5ForConditionalGeneration(config)
-        widths = []
-        model.register_forward_pre_hook(
-            lambda _, __, given: widths.append(given["input_ids"].shape[1]), with_kwargs=True
-        )
-        recipe = Recipe(
-            model=model, step=step, optimizer=torch.optim.SGD(model.parameters(), 1.0), train_data=[batch]
-        )
-        Engine(recipe, plugins=plugins, device="cpu").train()
-        return model.state_dict(), widths
-
-    (cut, widths), (whole, _) = train(Microbatch(overhead=0)), train()
-    torch.testing.assert_close(cut, whole)
-    assert widths[-3:] == TRIMMED
+@pytest.mark.parametrize("mask", [{}, {"attention_mask": MASK, "input_ids": IDS}], ids=["speech", "text"])
+def test_an_encoder_decoders_labels_are_trimmed_by_their_own_lengths(mask):
+    translator = type("Translator", (nn.Linear,), {"config": SimpleNamespace(is_encoder_decoder=True)})
+    labels = IDS.where(torch.arange(30) < torch.tensor([[9], [4], [20]]), -100)
+    pieces = pieces_of(mask | {"labels": labels, "decoder_input_ids": IDS}, translator)
+    for key in "labels", "decoder_input_ids":
+        assert {int(piece["row"]): piece[key].shape[1] for piece in pieces} == {0: 9, 1: 4, 2: 20}

@@ -258,11 +258,11 @@ def by_frame(model, batch):
 @pytest.mark.parametrize(
     ("step", "message"),
     [
-        (bare, r"Mean\(output.loss \* count, count\)"),
-        (bare_in_training, "must be a Mean"),
+        (bare, r"Mean\(loss \* count, count\)"),
+        (bare_in_training, "Mean"),
         (contrastive, "couples its sequences"),
         (pooling_padding, "reads the padding"),
-        (by_frame, r"If \['weights'\] go by frame, name them in microbatch.trim"),
+        (by_frame, r"If \['weights'\] have an entry for each frame, name them in microbatch.trim"),
     ],
 )
 def test_a_step_whose_pieces_would_not_add_up_is_refused_before_an_update(step, message):
@@ -284,16 +284,44 @@ def test_the_check_takes_as_many_sequences_as_fit():
         train(Language(room=700), "microbatch", step=contrastive)
 
 
-def test_what_cannot_be_exact_is_said_once_each(caplog):
+def test_a_step_that_draws_random_numbers_goes_unchecked_and_bare_metrics_are_weighed_by_rows(caplog):
     def step(model, batch):
         loss = predict(model, batch)["loss"]
         return {"loss": Mean(loss.total * torch.rand(()), loss.count), "rows": len(batch["text"])}
 
-    (model := Language()).norm = nn.BatchNorm1d(1)
-    (epoch,) = train(model, "microbatch", step=step).history
-    assert len(caplog.messages) == 3
-    assert all(words in caplog.text for words in ("random numbers", "BatchNorm 'norm'", "['rows']"))
+    (epoch,) = train(model := Language(), "microbatch", step=step).history
+    assert ["random numbers" in message for message in caplog.messages] == [True]
     assert epoch["train/rows"] == pytest.approx(sum(rows**2 for rows, _ in model.shapes) / 36)
+
+
+@pytest.mark.parametrize(
+    ("room", "options", "training", "pieces"),
+    [(10_000, {}, True, 1), (10_000, {}, False, 3), (10_000, {"max_seqs": 6}, True, 2), (2000, {}, True, 2)],
+)
+def test_beside_batch_norm_in_train_mode_a_batch_is_cut_only_to_fit(room, options, training, pieces, caplog):
+    (model := Language(room, fails_in="forward")).norm = nn.BatchNorm1d(1).train(training)
+    train(model, Microbatch(**options), train_data=[batch_of(ITEMS)])
+    assert sum(rows * width <= room for rows, width in model.shapes) == pieces
+    assert ("BatchNorm 'norm'" in caplog.text) == (pieces == 2)
+
+
+def test_the_check_runs_on_less_than_half_of_a_batchs_frames():
+    checked = []
+
+    def step(model, batch):
+        checked.append(batch["text"].numel() * (not model.training))
+        return predict(model, batch)
+
+    train(Language(), "microbatch", step=step)
+    assert 0 < sum(checked) < 0.4 * 12 * 300
+
+
+def test_a_step_that_needs_all_its_rows_is_refused():
+    def step(model, batch):
+        return predict(model, {"text": batch["text"][torch.arange(12)]})
+
+    with pytest.raises(EngineError, match="fails on a few of the batch's rows"):
+        train(Language(), "microbatch", step=step)
 
 
 @pytest.mark.parametrize("options", [{"max_frames": 0}, {"max_seqs": 1.5}, {"overhead": -1}])
