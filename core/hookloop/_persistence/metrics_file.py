@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 import json
 import logging
-import math
 import os
 import time
 from pathlib import Path
@@ -14,15 +14,18 @@ from .._api.hooks import hookimpl
 from .._api.metrics import Metrics
 from .._api.run import Event, Run
 from .._base.errors import EngineError
+from .._base.jsonable import jsonable
 
 log = logging.getLogger("hookloop")
 
 _SECONDS, _LINES = 2.0, 256  # how far the file may lag; a write for each step would slow small ones
-_FIELDS = frozenset({"kind", "step", "epoch", "skipped"})  # a metric with such a name gives way
+_FIELDS = frozenset({"kind", "step", "epoch", "skipped"})  # a metric with such a name is written as train/NAME
 _encode = json.JSONEncoder(allow_nan=False, ensure_ascii=False).encode
 
 
 class MetricsFile:
+    """A built-in plugin that writes a line for each training window, evaluation and epoch."""
+
     name = "(metrics.jsonl)"
 
     def __init__(self, path: Path) -> None:
@@ -99,9 +102,12 @@ def _line(event: Event, step: int, epoch: int) -> str:
     try:
         return _encode(entry) + "\n"
     except ValueError:  # JSON has neither NaN nor infinity
-        return (
-            _encode(
-                {k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in entry.items()}
-            )
-            + "\n"
-        )
+        return _encode(jsonable(entry)) + "\n"
+
+
+def set_aside(path: Path) -> Path | None:
+    """Rename the metrics of a run that starts over, and return their new path. No earlier copy is replaced."""
+    if not path.exists() or not path.stat().st_size:
+        return None
+    names = (f"{path.name}.old" + f".{number}" * (number > 1) for number in itertools.count(1))
+    return path.replace(next(free for name in names if not (free := path.with_name(name)).exists()))

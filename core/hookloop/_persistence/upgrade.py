@@ -91,6 +91,7 @@ def _from_format_2(state: State, path: Path | None) -> State:
         "format": 3,
         "optimizer_names": None,
         "parameter_names": None,
+        "feed": {"seed": 0, "legacy": True},
         # A plugin that swaps weights in keeps them under the weights' names.
         "scored_by": [
             name for name, own in state["plugins"].items() if isinstance(own, dict) and own.keys() & scored
