@@ -11,12 +11,14 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
-from hookloop import Run, hookimpl, local_shard
+from hookloop import Event, Run, hookimpl, local_shard
+
+from ._buffers import BufferAverages, wide_copy
 
 
 @dataclass(kw_only=True)
 class Ema:
-    """Keeps a moving average of the weights, which is what is evaluated and exported."""
+    """Keeps a moving average of the weights and buffers, which is what is evaluated and exported."""
 
     name: ClassVar[str] = "ema"
 
@@ -35,18 +37,20 @@ class Ema:
     def setup(self, run: Run) -> None:
         self._run = run
         self.averages: dict[Tensor, Tensor] = {}  # none yet: another plugin may still cast the weights
+        self._buffers = BufferAverages(run.model)
+        self._updated = False
+        self._decay = self.decay
 
     @hookimpl(wrapper=True)
     def optimizer_step(self, run: Run, optimizer: Optimizer) -> Generator[None, object, object]:
         result = yield
         decay = min(self.decay, (1 + run.updates) / (10 + run.updates)) if self.warmup else self.decay
+        self._updated, self._decay = True, decay
         averages, weights = [], []
         for weight in _parameters(optimizer):
             if (average := self._average(weight)) is None:
                 if weight.requires_grad and not is_lazy(weight):
-                    # At least float32: in bfloat16 a thousandth of a difference would be rounded away.
-                    dtype = torch.promote_types(weight.dtype, torch.float32)
-                    self.averages[weight] = weight.detach().to(dtype, copy=True)
+                    self.averages[weight] = wide_copy(weight)
             elif average.dtype == weight.dtype:
                 averages.append(average)
                 weights.append(weight.detach())
@@ -57,32 +61,40 @@ class Ema:
         return result
 
     @hookimpl
+    def report(self, event: Event) -> None:
+        # Not in `optimizer_step`, since the ranks' buffers are equal only once the window has ended.
+        if self._updated and event.kind == "step":
+            self._buffers.update(self._decay)
+            self._updated = False
+
+    @hookimpl
     def eval_ctx(self) -> AbstractContextManager[None] | None:
         return self.averaged() if self.averages else None
 
     @contextmanager
     def averaged(self) -> Iterator[None]:
-        """Within this, the model has the averages. The trained weights wait in the host's memory."""
+        """Put the averages into the model for the block. The trained values wait in host memory."""
         # In place, since CUDA graphs, cuDNN's LSTM and sharding all hold on to a weight's memory.
-        swapped = [weight for weight in self.averages if self._average(weight) is not None]
-        held = [local_shard(weight.detach())[0] for weight in swapped]
+        swaps = [pair for pair in self.averages.items() if self._average(pair[0]) is not None]
+        swaps += self._buffers.replacements()
+        held = [local_shard(tensor.detach())[0] for tensor, _ in swaps]
         trained = [each.to("cpu", copy=True) for each in held]
         try:
-            for weight in swapped:
-                weight.detach().copy_(self.averages[weight])
+            for tensor, average in swaps:
+                tensor.detach().copy_(average)
             yield
         finally:
             for each, value in zip(held, trained, strict=True):
                 each.copy_(value)
 
     def _average(self, weight: Tensor) -> Tensor | None:
-        """A weight that training has resized starts anew."""
+        """The weight's average, or None if it has none or training has resized the weight since."""
         average = self.averages.get(weight)
         return average if average is not None and average.shape == weight.shape else None
 
     @property
     def weights(self) -> dict[str, Tensor]:
-        """By name. Those that are trained outside the model, such as a loss's temperature, are numbered."""
+        """The parameters by name. Those outside the model, such as a loss's temperature, are numbered."""
         named: dict[str, Tensor] = dict(self._run.model.named_parameters())
         inside = set(named.values())
         outside = [w for optimizer in self._run.optimizers for w in _parameters(optimizer) if w not in inside]
@@ -90,16 +102,18 @@ class Ema:
 
     def state_dict(self) -> dict[str, Tensor]:
         averages = {name: self._average(weight) for name, weight in self.weights.items()}
-        return {name: average for name, average in averages.items() if average is not None}
+        weights = {name: average for name, average in averages.items() if average is not None}
+        return weights | self._buffers.state_dict()
 
     def load_state_dict(self, state: dict[str, Tensor]) -> None:
         self.averages = {
             weight: _placed(state[name], weight) for name, weight in self.weights.items() if name in state
         }
+        self._buffers.load_state_dict(state)
 
 
 def _placed(average: Tensor, weight: Tensor) -> Tensor:
-    """Where the weight is, and in shards if that is."""
+    """A copy of a saved average on the weight's device, sharded as the weight is."""
     if is_lazy(weight) or average.shape != weight.shape:  # the engine is yet to give the weight its shape
         return average.to(weight.device, copy=True)
     return torch.empty_like(weight, dtype=average.dtype).copy_(average)

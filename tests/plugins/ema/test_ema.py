@@ -63,6 +63,55 @@ def test_warmup_keeps_the_average_from_clinging_to_the_first_weights():
     assert ema.state_dict()["weight"].item() == pytest.approx(2 / 11 * 0.1 + 9 / 11 * 0.2)
 
 
+class Normed(nn.Module):
+    """It has statistics, a constant mask, a buffer that it replaces, and a cache."""
+
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.Sequential(perceptron(), nn.BatchNorm1d(3))
+        self.register_buffer("mask", torch.tensor([-0.0, 0.1, -torch.inf]))
+        self.register_buffer("level", torch.zeros(()))
+        self.register_buffer("cache", torch.zeros(()), persistent=False)
+
+    def forward(self, x):
+        if self.training:
+            self.level, self.cache = self.level + x.mean(), self.cache + 1
+        return self.layers(x) + self.mask.softmax(0)
+
+
+def test_buffers_that_training_changes_are_averaged_and_the_others_keep_their_bits():
+    trained, model, ema = Normed(), Normed(), Ema(decay=0.8, warmup=False)
+    averaged = AveragedModel(trained, multi_avg_fn=get_ema_multi_avg_fn(0.8), use_buffers=True)
+    for batch in DATA:
+        trained.zero_grad()
+        error(trained, batch).backward()
+        sgd(trained).step()
+        averaged.update_parameters(trained)
+    engine(model, ema).train()
+    with ema.averaged():
+        for name in ("level", "layers.1.running_mean", "layers.1.running_var"):
+            assert model.get_buffer(name).equal(averaged.module.get_buffer(name))
+            assert not model.get_buffer(name).equal(trained.get_buffer(name))
+        assert str(model.mask.tolist()) == str(trained.mask.tolist())
+        assert model.cache == model.layers[1].num_batches_tracked == len(DATA)
+    assert_same_weights(model, trained)
+    assert ema.state_dict().keys().isdisjoint(["mask", "cache"])
+
+
+def test_averaged_buffers_resume_exactly_and_are_exported(tmp_path):
+    def train(run_dir, *plugins):
+        recipe = Recipe(model=Normed(), step=error, optimizer=sgd, train_data=DATA, eval_data=DATA)
+        return Engine(recipe, plugins=["ema", *plugins], run_dir=run_dir, device="cpu").train()
+
+    train(tmp_path, Interrupt(after=3))
+    assert (history := train(tmp_path)) == train(None)
+    load_weights(shipped := Normed(), tmp_path)
+    assert (
+        Engine(Recipe(model=shipped, step=error), device="cpu").evaluate(DATA)["loss"]
+        == history[0]["dev/loss"]
+    )
+
+
 def test_a_frozen_parameter_costs_no_memory():
     model, ema = perceptron(), Ema()
     model[0].requires_grad_(False)
