@@ -1,4 +1,4 @@
-"""Which dtype to compute in, and what the device makes of it."""
+"""Choosing the dtype for autocast, by the option and by what the device supports."""
 
 import difflib
 
@@ -15,7 +15,7 @@ _CPU_INSTRUCTIONS = {
 
 
 def dtype_name(dtype: str | torch.dtype) -> str:
-    """The one spelling of the `dtype` option that a config file can hold."""
+    """The canonical name for the `dtype` option, such as "bfloat16" for "bf16"."""
     name = str(dtype).lower().removeprefix("torch.")
     name = _ALIASES.get(name, name)
     if name not in _NAMES:

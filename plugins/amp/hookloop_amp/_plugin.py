@@ -1,4 +1,4 @@
-"""The plugin: its options and hooks."""
+"""The plugin `amp`: its options and hooks."""
 
 import logging
 import math
@@ -15,6 +15,8 @@ from hookloop import EngineError, Event, Run, Stage, Step, hookimpl
 
 from ._attention import has_fast_path, without_fast_path
 from ._dtype import choose, dtype_name, slow_on_this_cpu
+from ._layer_norm import layer_norm_in_float32
+from ._master_weights import widen_weights
 from ._recurrent import WithoutAutocast, unsafe_layers
 from ._scale import LossScale
 from ._tf32 import allowing_tf32
@@ -24,7 +26,7 @@ log = logging.getLogger("hookloop.amp")
 
 @dataclass(kw_only=True, eq=False)
 class Amp:
-    """Mixed precision: autocast in every mode, and loss scaling that is independent of it."""
+    """Mixed precision: float32 weights, autocast in training and evaluation, and loss scaling for float16."""
 
     name: ClassVar[str] = "amp"
 
@@ -69,11 +71,18 @@ class Amp:
         self._dtype = choose(dtype_name(self.dtype), run.device)
         self._scales = self._dtype is torch.float16 if self.scaler == "auto" else self.scaler
         self._warned = run.rank > 0
+        # The plugin bf16 keeps the weights in 16 bits on purpose, and compensates for the rounding.
+        if "bf16.dtype" not in run.settings:
+            widened = widen_weights(run, frozen_too=self._dtype is torch.float32)
+            if widened and run.rank == 0:
+                log.info("amp: %d parameters were in 16 bits, and are now float32", widened)
         self._contexts: list[Callable[[], AbstractContextManager[None]]] = []
         if recurrent := unsafe_layers(run.model, run.device, self._dtype):
             self._contexts.append(WithoutAutocast(recurrent, run.device).installed)
         if self._dtype is not torch.float32 and has_fast_path(run.model, run.device):
             self._contexts.append(without_fast_path)
+        if self._dtype is not torch.float32 and run.device.type == "cpu":
+            self._contexts.append(layer_norm_in_float32)
         if self.tf32:
             self._contexts.append(allowing_tf32)
         if self._scales:

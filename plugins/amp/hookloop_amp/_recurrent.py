@@ -32,7 +32,7 @@ class WithoutAutocast:
 
     @contextmanager
     def installed(self) -> Iterator[None]:
-        """Only for so long, so that the model is saved, copied and scripted as the user made it."""
+        """Replace the layers' `forward` for the block only, so that the model can still be pickled."""
         own = {layer: vars(layer).get("forward") for layer in self._forwards}
         try:
             for layer, forward in self._forwards.items():

@@ -1,6 +1,6 @@
-"""The loss scale: `torch.amp.GradScaler`'s kernels, and so its arithmetic.
+"""Dynamic loss scaling with the kernels of `torch.amp.GradScaler`, which give the same bits.
 
-The class itself does not fit. It tells of an overflow only by not stepping, at one read from
+GradScaler itself does not fit. It tells of an overflow only by not stepping, at one read from
 the device per optimizer, and it cannot unscale bfloat16 gradients on CUDA.
 """
 
@@ -54,7 +54,7 @@ class LossScale:
 
 
 def _by_dtype(parameters: list[nn.Parameter]) -> dict[torch.dtype, list[Tensor]]:
-    """The numbers that the gradients hold, as dense real tensors."""
+    """The gradients by dtype, each as a dense real tensor that shares its memory."""
     groups = defaultdict(list)
     for parameter in parameters:
         if (gradient := parameter.grad) is None:

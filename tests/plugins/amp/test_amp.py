@@ -222,8 +222,51 @@ def test_it_trains_beside_bf16(device, options):
 def test_a_scaler_on_float16_parameters_is_refused_at_start():
     with pytest.raises(EngineError, match="float16 parameters such as 'weight'"):
         descent([1], [Amp(dtype="float16"), Bf16(dtype="float16")])
-    with pytest.raises(EngineError, match="float16 parameters"):
-        Engine(Recipe(model=Slope().half(), step=apply), plugins=[scaler()], device="cpu")
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("optimizer", [torch.optim.AdamW, torch.optim.Adagrad])
+def test_a_model_in_16_bits_trains_as_its_float32_copy_does(dtype, optimizer):
+    def trained(model):
+        data = DataLoader(points(), 8)
+        recipe = Recipe(
+            model=model, step=cross_entropy, optimizer=optimizer(model.parameters()), train_data=data
+        )
+        torch.manual_seed(0)
+        Engine(recipe, plugins=["amp"], device="cpu").train()
+        return model
+
+    model = nn.Sequential(network(), nn.BatchNorm1d(4)).to(dtype)
+    assert_same_weights(trained(copy.deepcopy(model).float()), trained(model))
+
+
+def test_a_frozen_base_stays_in_16_bits_beside_a_trained_layer():
+    model = nn.Sequential(nn.Embedding(3, 4), nn.LayerNorm(4), nn.Linear(4, 4)).bfloat16()
+    model[1:].requires_grad_(False)
+    recipe = Recipe(model=model, step=lambda m, x: m(x).square().mean(), train_data=[torch.arange(3)])
+    assert Engine(recipe, plugins=["amp"], device="cpu").train()
+    assert [layer.weight.dtype for layer in model] == [torch.float32, torch.bfloat16, torch.bfloat16]
+
+
+@pytest.mark.parametrize("recomputed", [False, True])
+@pytest.mark.parametrize("functional", [False, True])
+def test_a_layer_norms_gradient_is_summed_in_full_on_the_cpu(functional, recomputed):
+    model = nn.Sequential(nn.Linear(4, 4), norm := nn.LayerNorm(4))
+
+    def layers(x):
+        return nn.functional.layer_norm(model[0](x), [4], norm.weight, norm.bias) if functional else model(x)
+
+    def step(model, x):
+        return (checkpoint(layers, x, use_reentrant=False) if recomputed else layers(x)).float().sum() / len(
+            x
+        )
+
+    optimizer = torch.optim.SGD(model.parameters(), 1)
+    recipe = Recipe(model=model, step=step, optimizer=optimizer, train_data=[torch.randn(4000, 4)])
+    Engine(recipe, plugins=["amp"], device="cpu").train()
+    assert norm.bias.tolist() == pytest.approx([-1] * 4, abs=1e-3)
+    with torch.autocast("cpu"):
+        assert model(torch.ones(4)).dtype == torch.bfloat16, "torch's own rule is back"
 
 
 def test_frozen_float16_parameters_are_allowed():
