@@ -15,7 +15,7 @@ from hookloop import local_shard
 from ._rounding import NARROW
 
 LONG_WINDOW = 16
-"""Up to so many batches, a plain sum is off by about half a percent, and needs no extra memory."""
+"""The longest window whose gradients are summed plainly, which is off by about half a percent."""
 
 
 class Carries:
@@ -27,7 +27,7 @@ class Carries:
 
     @contextmanager
     def summing(self, parameters: list[Tensor]) -> Iterator[None]:
-        """Only around backward: a hook would also fire for the user's own `torch.autograd.grad`."""
+        """Sum with carries for the block. Lasting hooks would also fire for a user's `autograd.grad`."""
         with ExitStack() as hooks:
             for parameter in parameters:
                 if parameter.grad is None:
@@ -41,7 +41,7 @@ class Carries:
 
     @contextmanager
     def _summing_shard(self, parameter: Tensor) -> Iterator[None]:
-        """A shard's gradient comes from a collective, which no hook sees, so the sum so far is set aside."""
+        """Set a shard's sum aside during backward, since no hook sees the collective that adds to it."""
         total, parameter.grad = parameter.grad, None
         try:
             yield

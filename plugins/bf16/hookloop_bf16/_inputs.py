@@ -1,4 +1,4 @@
-"""Casting batches."""
+"""Casting a batch's floating-point tensors to the plugin's dtype."""
 
 import logging
 from collections.abc import Collection

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from ._optimizers import is_per_element
-from ._pieces import Piece
+from ._segments import Segment
 
 _LARGEST = 1 << 13
 # Kernels round what does not fill a whole vector differently. With none left over, joining changes no bit.
@@ -20,7 +20,7 @@ def is_small(parameter: Tensor) -> bool:
 
 
 def can_join(parameters: list[Tensor], gradients: list[Tensor], states: list[dict[str, Any]]) -> bool:
-    """Whether they are dense and have the same dtype and kinds of state, at the same `step`."""
+    """Whether the parameters can be joined: dense, with one dtype, the same state keys and one `step`."""
     first = states[0]
     if (
         len(parameters) < 3
@@ -46,7 +46,7 @@ def _contiguous(tensors: list[Tensor]) -> bool:
     return all(map(Tensor.is_contiguous, tensors))
 
 
-class Joined(Piece):
+class Joined(Segment):
     """Copies of parameters of one size, end to end, with their residuals and their state."""
 
     def __init__(
@@ -80,7 +80,7 @@ class Joined(Piece):
                 torch._foreach_copy_(self._values[key], [value] * len(self._states))
 
     def _parts(self, tensors: list[Tensor]) -> list[Tensor]:
-        """In shapes that `cat` takes. A view costs as much as a copy, so it is made only where needed."""
+        """The tensors in shapes that `cat` takes. A view is as slow as a copy, so few are made."""
         return tensors if self._same_shape or not tensors[0].dim() else [each.view(-1) for each in tensors]
 
 

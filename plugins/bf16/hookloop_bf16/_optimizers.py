@@ -21,7 +21,7 @@ _SCALARS = frozenset({"step", "mu_product", "eta", "mu"})
 
 
 class Reach(enum.Enum):
-    """How much an optimizer has to see in one call."""
+    """How much of its parameters an optimizer's `step` has to be given in one call."""
 
     ELEMENT = enum.auto()
     TENSOR = enum.auto()
@@ -46,7 +46,7 @@ _REACHES = {
 
 
 def reach(optimizer: Optimizer) -> Reach:
-    """A `step` that is not torch's may count its calls or take a global norm, so it is called once."""
+    """An optimizer's reach. A `step` that is not torch's may take a global norm, so it gets everything."""
     return _REACHES.get(bare_step(type(optimizer)), Reach.EVERYTHING)
 
 
@@ -107,7 +107,7 @@ def _refers_to(value: object, trained: set[Tensor]) -> bool:
 
 
 def manage_state(optimizer: Optimizer, compensates: bool) -> None:
-    """Give the state its dtypes, now and after each load.
+    """Cast the optimizer's state to the dtypes that the update expects, now and after each load.
 
     torch casts what it loads to the parameter's dtype. That would round NAdam's running product,
     and flush the second moment of float16 parameters to zero.

@@ -1,4 +1,4 @@
-"""The plugin: its options and hooks."""
+"""The plugin `bf16`: its options and hooks."""
 
 import logging
 from collections.abc import Generator, Mapping, Sequence
@@ -35,6 +35,8 @@ class Bf16:
     """Holds parameters, gradients and optimizer state in bfloat16, and keeps small updates all the same."""
 
     name: ClassVar[str] = "bf16"
+    trains_in_16_bits: ClassVar[bool] = True
+    """Tells the engine not to refuse trained parameters in 16 bits."""
 
     dtype: str | torch.dtype = field(
         default="bfloat16",

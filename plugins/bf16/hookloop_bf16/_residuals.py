@@ -1,4 +1,4 @@
-"""What rounding has taken from each weight that is trained."""
+"""Residuals: for each trained weight, the part of its float32 value that 16 bits cannot hold."""
 
 import weakref
 from collections.abc import Mapping
@@ -11,8 +11,8 @@ from torch.optim import Optimizer
 from hookloop import local_shard
 
 from ._optimizers import parameters
-from ._pieces import cut
 from ._rounding import NARROW, remainder, residual_dtype
+from ._segments import cut
 
 
 class Residuals:
@@ -32,7 +32,7 @@ class Residuals:
         return residual
 
     def restart(self, parameter: Tensor, exact: Tensor) -> None:
-        """The parameter is given the value `exact`. Forget its residual, and keep what it cannot hold."""
+        """Replace the residual of a parameter that has just been set to `exact`, rounded."""
         self._residuals.pop(parameter, None)
         if parameter not in self._trained or parameter.dtype not in NARROW or nn.parameter.is_lazy(parameter):
             return
@@ -43,7 +43,7 @@ class Residuals:
                 residual[index] = remainder(part, part.to(parameter.dtype))
 
     def state_dict(self) -> dict[int, Tensor]:
-        """By position in the optimizers, as their own state is."""
+        """The residuals, by their parameters' positions in the optimizers."""
         numbered = enumerate(parameters(self._optimizers))
         return {number: self._residuals[each] for number, each in numbered if each in self._residuals}
 

@@ -46,7 +46,7 @@ class Span:
 
 
 def allocate(size: int, device: torch.device) -> Tensor:
-    """Memory for a span."""
+    """Allocate the memory for a span."""
     return torch.empty(math.ceil(size / _PERIOD) * _PERIOD, dtype=torch.float32, device=device)
 
 
@@ -94,7 +94,7 @@ def _truncate(span: Span, targets: list[Tensor]) -> None:
 
 
 def residual_dtype(weight: Tensor) -> torch.dtype:
-    """bfloat16 keeps the 16 bits that it lacks, exactly. float16 keeps the difference."""
+    """A residual's dtype. For bfloat16 it holds the 16 missing bits, and for float16 the difference."""
     return torch.int16 if weight.dtype is torch.bfloat16 else torch.bfloat16
 
 

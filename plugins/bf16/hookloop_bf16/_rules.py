@@ -75,7 +75,7 @@ def _is_mixed(operands: list[Tensor]) -> bool:
     multi_head_attention_forward lstm_cell gru_cell rnn_tanh_cell rnn_relu_cell"""
 )
 def _product(dtype: torch.dtype, func: Function, args: Any, kwargs: Keywords) -> Any:
-    """Mixed operands go down, so that one float32 buffer does not widen the rest of the model."""
+    """Cast mixed operands to 16 bits, so that one float32 buffer does not widen the rest of the model."""
     if _is_mixed(floats(args, kwargs)):
         return _call_in(dtype, func, args, kwargs)
     return func(*args, **kwargs)
@@ -93,7 +93,7 @@ def _product(dtype: torch.dtype, func: Function, args: Any, kwargs: Keywords) ->
     linalg_solve_triangular linalg_matrix_exp"""
 )
 def _precise(dtype: torch.dtype, func: Function, args: Any, kwargs: Keywords) -> Any:
-    """Losses and sums, whose digits matter, and what has no narrow kernel."""
+    """Run in float32: losses and sums, whose digits matter, and operations without a 16-bit kernel."""
     operands = floats(args, kwargs)
     if any(operand.dtype in NARROW for operand in operands) or _is_mixed(operands):
         return _call_in(widest(args, kwargs), func, args, kwargs)
@@ -102,7 +102,7 @@ def _precise(dtype: torch.dtype, func: Function, args: Any, kwargs: Keywords) ->
 
 @_rule("mean nanmean")
 def _mean(dtype: torch.dtype, func: Function, args: Any, kwargs: Keywords) -> Any:
-    """A mean of everything is a loss. One along an axis is pooling, or part of a norm."""
+    """Take a whole tensor's mean in float32, since it is a loss. One along an axis keeps its dtype."""
     if len(args) == 1 and kwargs.get("dim") is None:
         return _precise(dtype, func, args, kwargs)
     return func(*args, **kwargs)
@@ -110,7 +110,7 @@ def _mean(dtype: torch.dtype, func: Function, args: Any, kwargs: Keywords) -> An
 
 @_rule("cat concat concatenate stack hstack vstack")
 def _join(dtype: torch.dtype, func: Function, args: Any, kwargs: Keywords) -> Any:
-    """Under autocast these refuse the 16-bit dtype that is not autocast's own."""
+    """Join tensors in float32 where autocast would refuse their 16-bit dtype for not being its own."""
     operands = floats(args, kwargs)
     if operands and not operands[0].is_meta:  # torch raises when asked for the meta device's autocast
         device = operands[0].device.type
@@ -131,7 +131,7 @@ def _norm(dtype: torch.dtype, func: Function, args: Any, kwargs: Keywords) -> An
 
 @_rule("batch_norm instance_norm")
 def _running_norm(dtype: torch.dtype, func: Function, args: Any, kwargs: Keywords) -> Any:
-    """The running statistics are updated in place, so the weights are copied to their dtype."""
+    """Cast a norm's weights to the dtype of its running statistics, which are updated in place."""
     if func not in (functional.batch_norm, functional.instance_norm):  # `torch.batch_norm` has another order
         return func(*args, **kwargs)
     features, *rest = args
@@ -145,7 +145,7 @@ def _running_norm(dtype: torch.dtype, func: Function, args: Any, kwargs: Keyword
 
 @_rule("lstm gru rnn_tanh rnn_relu")
 def _recurrence(dtype: torch.dtype, func: Function, args: Any, kwargs: Keywords) -> Any:
-    """Most kernels sum a narrow weight's gradient one time step after another, and it stops growing."""
+    """Run an RNN in float32. A 16-bit gradient that is summed over the time steps stops growing."""
     if not (args and isinstance(inputs := args[0], Tensor) and inputs.dtype in NARROW):
         return func(*args, **kwargs)
     with torch.autocast(inputs.device.type, enabled=False):
@@ -154,7 +154,7 @@ def _recurrence(dtype: torch.dtype, func: Function, args: Any, kwargs: Keywords)
 
 @_rule("embedding")
 def _embedding(dtype: torch.dtype, func: Function, args: Any, kwargs: Keywords) -> Any:
-    """On the CPU, a narrow row's gradient stops growing once its token has come 256 times."""
+    """Sum an embedding's gradient in float32. In 16 bits it stalls once a token has come 256 times."""
     if func is not functional.embedding:
         return func(*args, **kwargs)
     ids, table, *rest = args
@@ -169,7 +169,7 @@ def _embedding(dtype: torch.dtype, func: Function, args: Any, kwargs: Keywords) 
 
 @_rule("embedding_bag")
 def _bag(dtype: torch.dtype, func: Function, args: Any, kwargs: Keywords) -> Any:
-    """It stalls as an embedding does. `max_norm` writes to the table, and a sparse one is too big to copy."""
+    """Look up in a float32 copy of the table, unless `max_norm` writes to it or its gradient is sparse."""
     plain = func is functional.embedding_bag and not (kwargs.get("max_norm") or kwargs.get("sparse"))
     if plain and _is_learning(table := args[1]) and table.is_cpu:
         return _call_in(torch.float32, func, args, kwargs).to(table.dtype)
@@ -178,7 +178,7 @@ def _bag(dtype: torch.dtype, func: Function, args: Any, kwargs: Keywords) -> Any
 
 @_rule("__getitem__ index_select gather")
 def _look_up(dtype: torch.dtype, func: Function, args: Any, kwargs: Keywords) -> Any:
-    """`table[ids]` is an embedding too, and relative positions use a few rows thousands of times."""
+    """Treat `table[ids]` as an embedding, since relative positions use a few rows thousands of times."""
     if args and _is_learning(table := args[0]):
         given = args[1] if len(args) == 2 and isinstance(args[1], tuple) else (*args[1:], *kwargs.values())
         if any(isinstance(index, Tensor) and index.dim() for index in given):
@@ -204,7 +204,7 @@ def _arange(dtype: torch.dtype, func: Function, args: Any, kwargs: Keywords) -> 
     bartlett_window kaiser_window"""
 )
 def _grid(dtype: torch.dtype, func: Function, args: Any, kwargs: Keywords) -> Any:
-    """bfloat16 cannot count past 256, and one uniform draw in 256 would be exactly 0."""
+    """Create in float32. bfloat16 cannot count past 256, and one uniform draw in 256 would be 0."""
     if (kwargs.get("dtype") or torch.get_default_dtype()) in NARROW and "out" not in kwargs:
         kwargs = {**kwargs, "dtype": torch.float32}
     return func(*args, **kwargs)
@@ -216,7 +216,7 @@ def _grid(dtype: torch.dtype, func: Function, args: Any, kwargs: Keywords) -> An
     __truediv__ __rtruediv__ __rdiv__ __floordiv__ __mod__ __pow__ __rpow__"""
 )
 def _arithmetic(dtype: torch.dtype, func: Function, args: Any, kwargs: Keywords) -> Any:
-    """Positions and lengths that turn into floats, as in `lengths / 4`, would get the default dtype."""
+    """Give float32, not the default dtype, where integers turn into floats, as in `lengths / 4`."""
     result = func(*args, **kwargs)
     for operand in args:
         if isinstance(operand, Tensor) and operand.is_floating_point() and operand.dim():
@@ -228,7 +228,7 @@ def _arithmetic(dtype: torch.dtype, func: Function, args: Any, kwargs: Keywords)
 
 @_rule("to type type_as")
 def _convert(dtype: torch.dtype, func: Function, args: Any, kwargs: Keywords) -> Any:
-    """`positions.to(x.dtype)` meant float32 to whoever wrote it."""
+    """Keep integers exact in `positions.to(x.dtype)`, which was written for a float32 `x`."""
     result = func(*args, **kwargs)
     if args[0].dtype in (torch.int32, torch.int64) and isinstance(result, Tensor) and result.dtype in NARROW:
         return args[0].to(result.device, torch.float32)
@@ -237,7 +237,7 @@ def _convert(dtype: torch.dtype, func: Function, args: Any, kwargs: Keywords) ->
 
 @_rule("masked_fill masked_fill_ fill_ full full_like new_full where")
 def _fill(dtype: torch.dtype, func: Function, args: Any, kwargs: Keywords) -> Any:
-    """A mask's -1e9 does not fit in float16, nor float32's lowest number in bfloat16."""
+    """Clamp a fill value to the tensor's range. A mask's -1e9, for example, does not fit in float16."""
     given = [x.dtype for x in (*args, *kwargs.values()) if isinstance(x, Tensor) and x.dtype != torch.bool]
     if (target := kwargs.get("dtype") or (given[0] if given else torch.get_default_dtype())) in NARROW:
         limit = torch.finfo(target).max
@@ -258,7 +258,7 @@ def _within(limit: float, value: Any) -> Any:
     __setitem__"""
 )
 def _write(dtype: torch.dtype, func: Function, args: Any, kwargs: Keywords) -> Any:
-    """What is written into a tensor takes that tensor's dtype."""
+    """Cast the values that are written into a tensor to that tensor's dtype."""
     if not (target := args[0] if args else kwargs["input"]).is_floating_point():
         return func(*args, **kwargs)
     return _fill(dtype, func, *cast(target.dtype, args, kwargs))

@@ -21,11 +21,11 @@ def compile_only_inline(function: Callable[..., Any]) -> None:
 
 
 def function_modes() -> list[Any]:
-    """The active ones. Autograd's threads inherit them, which they would not do with a thread-local."""
+    """The active function modes. Unlike a thread-local variable, they reach autograd's threads."""
     modes: list[Any] = torch.overrides._get_current_function_mode_stack()
     return modes
 
 
 def is_transformed(tensor: Tensor) -> bool:
-    """Whether it is under a transform of `torch.func`, such as `vmap`."""
+    """Whether the tensor is under a transform of `torch.func`, such as `vmap`."""
     return torch._C._functorch.is_functorch_wrapped_tensor(tensor)

@@ -15,9 +15,9 @@ from torch.optim import Optimizer
 
 from ._joined import Joined, can_join, is_small
 from ._optimizers import Reach, bare_step, is_per_element, parameters, reach
-from ._pieces import Piece, as_sparse, pieces_of
 from ._residuals import Residuals
 from ._rounding import NARROW, Dither, Scratch, Shapes, Span, allocate, join, split
+from ._segments import Segment, as_sparse, segments_of
 
 # Elements in a bucket. A CPU wants it in its cache; other devices want few launches.
 _LEAST, _MOST_ON_CPU, _MOST = 1 << 14, 1 << 18, 1 << 23
@@ -50,7 +50,7 @@ def _trained(parameters: list[Tensor]) -> list[Any]:
 
 
 class _Buckets:
-    """One update with one of torch's optimizers, a few pieces at a time."""
+    """One update with one of torch's optimizers, a few segments at a time."""
 
     def __init__(
         self, optimizer: Optimizer, residuals: Residuals, generator: torch.Generator, total: int
@@ -69,21 +69,21 @@ class _Buckets:
 
     def step(self) -> None:
         for group in self._optimizer.param_groups:
-            bucket: list[Piece] = []
+            bucket: list[Segment] = []
             self._room = self._limit
-            for piece in self._pieces(group):
-                fits = self._cuts and piece.gradient.numel() <= self._room
-                if bucket and not (fits and _alike(piece, bucket[0])):
+            for segment in self._segments(group):
+                fits = self._cuts and segment.gradient.numel() <= self._room
+                if bucket and not (fits and _alike(segment, bucket[0])):
                     self._update(group, bucket)
                     bucket, self._room = [], self._limit
-                bucket.append(piece)
-                self._room -= piece.gradient.numel()
+                bucket.append(segment)
+                self._room -= segment.gradient.numel()
             if bucket:
                 self._update(group, bucket)
         for parameter in [each for each, state in self._optimizer.state.items() if not state]:
             del self._optimizer.state[parameter]  # plain SGD has none
 
-    def _pieces(self, group: dict[str, Any]) -> Iterator[Piece]:
+    def _segments(self, group: dict[str, Any]) -> Iterator[Segment]:
         # By size, so that the small ones share a bucket and equal ones follow each other.
         present = sorted(_trained(group["params"]), key=Tensor.numel)
         for size, equals in itertools.groupby(present, Tensor.numel):
@@ -101,7 +101,7 @@ class _Buckets:
                 else:
                     yield from self._one_by_one(group, some)
 
-    def _one_by_one(self, group: dict[str, Any], parameters: list[Any]) -> Iterator[Piece]:
+    def _one_by_one(self, group: dict[str, Any], parameters: list[Any]) -> Iterator[Segment]:
         for parameter in parameters:
             gradient = parameter.grad
             if gradient.is_sparse and (group.get("momentum") or not self._cuts):
@@ -111,15 +111,15 @@ class _Buckets:
                 if is_per_element(key, value, parameter) and value.dtype is not torch.bfloat16:
                     state[key] = value.bfloat16()
             limit = self._limit if self._cuts else parameter.numel()
-            yield from pieces_of(parameter, self._residuals[parameter], state, gradient, limit)
+            yield from segments_of(parameter, self._residuals[parameter], state, gradient, limit)
 
-    def _update(self, group: dict[str, Any], bucket: list[Piece]) -> None:
-        shapes = tuple([piece.gradient.shape for piece in bucket])
-        weights = [piece.of(piece.parameter) for piece in bucket]
-        residuals = [piece.of(piece.residual) for piece in bucket]
+    def _update(self, group: dict[str, Any], bucket: list[Segment]) -> None:
+        shapes = tuple([segment.gradient.shape for segment in bucket])
+        weights = [segment.of(segment.parameter) for segment in bucket]
+        residuals = [segment.of(segment.residual) for segment in bucket]
         exact, gradients = self._scratch.span("(weight)", shapes), self._scratch.span("(gradient)", shapes)
         join(weights, residuals, exact, spare=gradients)
-        torch._foreach_copy_(gradients.values, [piece.gradient for piece in bucket])
+        torch._foreach_copy_(gradients.values, [segment.gradient for segment in bucket])
         for stand_in, gradient in zip(exact.values, gradients.values, strict=True):
             stand_in.grad = as_sparse(gradient) if bucket[0].gathered else gradient
         states, lifted = self._lift_state(bucket, shapes)
@@ -130,61 +130,61 @@ class _Buckets:
 
         split(exact, gradients, weights, residuals, self._dither)
         self._store_state(bucket, shapes, states, lifted)
-        for piece in bucket:
-            piece.put_back()
+        for segment in bucket:
+            segment.put_back()
 
     def _lift_state(
-        self, bucket: list[Piece], shapes: Shapes
+        self, bucket: list[Segment], shapes: Shapes
     ) -> tuple[list[dict[str, Any]], dict[str, list[Tensor]]]:
         """The stand-ins' state, and by key the narrow parts that it came from."""
         states: list[dict[str, Any]] = [{} for _ in bucket]
         lifted = {}
         for key, example in bucket[0].before.items():
             if is_per_element(key, example, bucket[0].parameter):
-                lifted[key] = [piece.of(piece.before[key]) for piece in bucket]
+                lifted[key] = [segment.of(segment.before[key]) for segment in bucket]
                 values = self._scratch.span(key, shapes).values
                 torch._foreach_copy_(values, lifted[key])
             else:
-                values = [piece.scalar(key) for piece in bucket]
+                values = [segment.scalar(key) for segment in bucket]
             for state, value in zip(states, values, strict=True):
                 state[key] = value
         return states, lifted
 
     def _store_state(
         self,
-        bucket: list[Piece],
+        bucket: list[Segment],
         shapes: Shapes,
         states: list[dict[str, Any]],
         lifted: dict[str, list[Tensor]],
     ) -> None:
         for key, example in states[0].items():
             if key not in lifted and not is_per_element(key, example, bucket[0].gradient):
-                for piece, state in zip(bucket, states, strict=True):
-                    piece.state[key] = state[key]
+                for segment, state in zip(bucket, states, strict=True):
+                    segment.state[key] = state[key]
                 continue
             span = self._scratch.span(key, shapes)
             if example is not span.values[0]:  # the optimizer has just made it
                 torch._foreach_copy_(span.values, [state[key] for state in states])
-            parts = lifted.get(key) or [piece.of(_new_state(piece, key)) for piece in bucket]
+            parts = lifted.get(key) or [segment.of(_new_state(segment, key)) for segment in bucket]
             self._dither.round(span, parts)
 
-    def _fusing(self, group: dict[str, Any], bucket: list[Piece]) -> dict[str, bool]:
-        """Where the user left it open, take the CPU's fused Adam: its state is the same, in one pass."""
+    def _fusing(self, group: dict[str, Any], bucket: list[Segment]) -> dict[str, bool]:
+        """Use the CPU's fused Adam unless the user has chosen. It is faster, and has the same state."""
         unchosen = group.get("fused", False) is None and group.get("foreach") is None
         plain = self._device.type == "cpu" and not (bucket[0].gathered or group.get("differentiable"))
         return {"fused": True} if unchosen and plain and "amsgrad" in group else {}
 
 
-def _new_state(piece: Piece, key: str) -> Tensor:
-    """bfloat16 also beside float16 weights, whose range is too small for a second moment."""
-    state: dict[str, Tensor] = piece.state
+def _new_state(segment: Segment, key: str) -> Tensor:
+    """The dtype to store state in. Never float16, whose range is too small for a second moment."""
+    state: dict[str, Tensor] = segment.state
     if state.get(key) is None:
-        state[key] = torch.zeros_like(piece.parameter, dtype=torch.bfloat16)
+        state[key] = torch.zeros_like(segment.parameter, dtype=torch.bfloat16)
     return state[key]
 
 
-def _alike(one: Piece, other: Piece) -> bool:
-    """Pieces of one bucket have the same dtype and the same kinds of state."""
+def _alike(one: Segment, other: Segment) -> bool:
+    """Segments of one bucket have the same dtype and the same kinds of state."""
     same_form = one.parameter.dtype == other.parameter.dtype and one.gathered == other.gathered
     return same_form and one.before.keys() == other.before.keys()
 

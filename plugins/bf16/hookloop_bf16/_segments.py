@@ -1,4 +1,4 @@
-"""Cutting parameters into pieces that are small enough to lift to float32."""
+"""Cutting parameters into segments that are small enough to lift to float32."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -29,23 +29,23 @@ def cut(shape: Sequence[int], limit: int) -> Iterator[Index]:
 
 
 @dataclass(slots=True)
-class Piece:
-    """Part of a parameter."""
+class Segment:
+    """A part of a parameter that is updated in one go, with the matching parts of its state."""
 
     parameter: Tensor
     residual: Tensor
     state: dict[str, Any]
     """The parameter's optimizer state."""
     before: dict[str, Any]
-    """The same, as the update found it."""
+    """The parameter's optimizer state before this update."""
     index: Index
     gradient: Tensor
     gathered: bool = False
-    """The index lists the rows of a sparse gradient, so that it gives copies and not views."""
+    """Whether the index lists the rows of a sparse gradient, and so gives copies and not views."""
     _copies: list[tuple[Tensor, Tensor]] = field(default_factory=list)
 
     def of(self, tensor: Tensor) -> Tensor:
-        """This piece of a tensor that has the parameter's shape. Writes to it count after `put_back`."""
+        """This segment of a tensor that has the parameter's shape. Writes to it count after `put_back`."""
         tensor = local_shard(tensor)[0]
         part = tensor[self.index] if self.index else tensor
         if self.gathered:
@@ -57,28 +57,28 @@ class Piece:
             tensor[self.index] = part
 
     def scalar(self, key: str) -> Any:
-        """Every piece of a parameter has to count on from the same `step`."""
+        """Every segment of a parameter has to count on from the same `step`."""
         value = self.before[key]
         return value.clone() if self.index and isinstance(value, Tensor) else value
 
 
-def pieces_of(
+def segments_of(
     parameter: Tensor, residual: Tensor, state: dict[str, Any], gradient: Tensor, limit: int
-) -> Iterator[Piece]:
-    """With a sparse gradient, only the rows that have one."""
-    piece = partial(Piece, parameter, residual, state, dict(state))
+) -> Iterator[Segment]:
+    """A parameter's segments. With a sparse gradient they cover only the rows that have one."""
+    segment = partial(Segment, parameter, residual, state, dict(state))
     if not gradient.is_sparse:
         gradient = local_shard(gradient)[0]
         for index in cut(gradient.shape, limit):
-            yield piece(index, gradient[index] if index else gradient)
+            yield segment(index, gradient[index] if index else gradient)
         return
     gradient = gradient.coalesce()
     rows = max(1, limit // max(1, math.prod(gradient.values().shape[1:])))
     for places, values in zip(gradient.indices().split(rows, 1), gradient.values().split(rows), strict=True):
-        yield piece(tuple(places), values, gathered=True)
+        yield segment(tuple(places), values, gathered=True)
 
 
 def as_sparse(rows: Tensor) -> Tensor:
-    """Every row, also those of zeros, which `to_sparse` would leave out."""
+    """A sparse tensor that lists every row, also the rows of zeros that `to_sparse` would leave out."""
     places = torch.arange(len(rows), device=rows.device)[None]
     return torch.sparse_coo_tensor(places, rows, rows.shape, is_coalesced=True, check_invariants=False)
