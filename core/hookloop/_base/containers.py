@@ -32,17 +32,20 @@ def map_tensors(function: Callable[[Tensor], Any], batch: Batch, *, keep: Collec
 
 
 def as_plain(value: Any) -> Any:
-    """With Python's numbers and lists in place of numpy's."""
+    """A copy of `value` with Python's numbers and lists in place of numpy's."""
     return map_leaves(
         lambda leaf: leaf.tolist() if isinstance(leaf, np.ndarray | np.generic) else leaf, value
     )
 
 
 def map_leaves(function: Callable[[Any], Any], node: Any, keep: Collection[str] = ()) -> Any:
+    """Like `map_tensors`, but `function` is applied to everything that is not a container."""
     if type(node) in _ATOMS:
         return function(node)
     if type(node) in (list, tuple):
         return type(node)([map_leaves(function, item, keep) for item in node])
+    if _is_tensordict(node):  # a copy that named the same device would move each tensor back there
+        return node.named_apply(lambda key, leaf: leaf if key in keep else function(leaf), device=None)
     if isinstance(node, PackedSequence):
         keep = {*keep, "batch_sizes"}  # torch needs these on the CPU
     if (parts := named_parts(node)) is not None:
@@ -55,10 +58,14 @@ def map_leaves(function: Callable[[Any], Any], node: Any, keep: Collection[str] 
     return function(node)
 
 
+def _is_tensordict(node: Any) -> bool:
+    return hasattr(type(node), "named_apply")
+
+
 def named_parts(node: Any) -> Mapping[Any, Any] | None:
     """The parts of a container that names them, or None for anything else."""
-    if isinstance(node, Mapping):
-        return node
+    if isinstance(node, Mapping):  # a TensorDict itself has no truth value
+        return {key: node[key] for key in node.keys()} if _is_tensordict(node) else node  # noqa: SIM118
     if isinstance(node, tuple) and hasattr(node, "_fields"):
         return dict(zip(node._fields, node, strict=True))
     if dataclasses.is_dataclass(node) and not isinstance(node, type):
@@ -67,7 +74,7 @@ def named_parts(node: Any) -> Mapping[Any, Any] | None:
 
 
 def rebuild(node: Any, parts: dict[Any, Any]) -> Any:
-    """`node` with other parts. Copying keeps what a constructor would lose or insist on."""
+    """A copy of the container `node` with other parts. Its constructor may need more, so is not called."""
     if isinstance(node, tuple):
         return node._make(parts.values())  # type: ignore[attr-defined]
     if isinstance(node, Mapping) and not isinstance(node, MutableMapping):
@@ -110,6 +117,7 @@ def mover(device: torch.device) -> Callable[[Any], Any]:
 
 
 def leaves(batch: Any) -> list[Any]:
+    """Everything in a batch that is not a container, in order."""
     found: list[Any] = []
 
     def collect(leaf: Any) -> Any:
@@ -121,6 +129,7 @@ def leaves(batch: Any) -> list[Any]:
 
 
 def seq_tags(batch: Any) -> list[Any]:
+    """A batch's `seq_tag`s as a list, which is empty if it has none."""
     tags = (named_parts(batch) or {}).get("seq_tag", [])
     tags = tags.tolist() if isinstance(tags, Tensor | np.ndarray) else tags
     return list(tags) if isinstance(tags, list | tuple) else [tags]

@@ -11,6 +11,7 @@ import torch
 from torch.nn.utils.rnn import pack_sequence
 
 from hookloop import Engine, Recipe, map_tensors
+from hookloop._base.containers import describe, seq_tags
 from kit import Slope
 
 Named = collections.namedtuple("Named", "x")
@@ -117,3 +118,18 @@ def test_map_tensors_keeps_named_parts_at_any_depth():
     one = torch.ones(())
     batch = {"a": one, "x": one, "inner": [Named(one), one], "n": 1}
     assert map_tensors(torch.neg, batch, keep=["x"]) == {"a": -1, "x": 1, "inner": [Named(1), -1], "n": 1}
+
+
+@pytest.mark.parametrize("kind", ["named device", "on disk", "locked"])
+def test_a_tensordict_reaches_the_device(kind):
+    parts = {"x": torch.ones(4, 2), "inner": {"y": torch.ones(4)}, "seq_idx": torch.arange(4), "name": "a"}
+    batch = pytest.importorskip("tensordict").TensorDict(parts, batch_size=[4], device="cpu")
+    batch = {"named device": lambda: batch, "on disk": batch.memmap, "locked": batch.lock_}[kind]()
+    seen = []
+    recipe = Recipe(
+        model=Slope(), step=lambda model, batch: seen.append(batch) or torch.zeros((), device="cpu")
+    )
+    Engine(recipe, device="meta").evaluate([batch])
+    assert [seen[0][key].device.type for key in ("x", ("inner", "y"), "seq_idx")] == ["meta", "meta", "cpu"]
+    assert (seen[0].batch_size, seen[0]["name"], batch["x"].device.type) == ((4,), "a", "cpu")
+    assert "x: float32[4, 2]" in describe(batch) and seq_tags(batch) == []
