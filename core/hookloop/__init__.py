@@ -14,10 +14,13 @@ if TYPE_CHECKING:
     from ._api.piecewise import PiecewiseLinear
     from ._api.recipe import Mean, Recipe
     from ._api.run import Event, Run, Step
+    from ._api.warmup_cosine import WarmupCosine
+    from ._base.blocks import find_blocks
     from ._base.containers import map_tensors
     from ._base.errors import EngineError
     from ._base.shards import local_shard
     from ._engine import Engine
+    from ._optim.adamw import adamw
     from ._persistence.weights import load_weights
 
 __all__ = [
@@ -31,6 +34,9 @@ __all__ = [
     "Run",
     "Stage",
     "Step",
+    "WarmupCosine",
+    "adamw",
+    "find_blocks",
     "hookimpl",
     "load_weights",
     "local_shard",
@@ -48,6 +54,9 @@ _HOMES = {
     "Run": "_api.run",
     "Stage": "_api.hooks",
     "Step": "_api.run",
+    "WarmupCosine": "_api.warmup_cosine",
+    "adamw": "_optim.adamw",
+    "find_blocks": "_base.blocks",
     "hookimpl": "_api.hooks",
     "load_weights": "_persistence.weights",
     "local_shard": "_base.shards",

@@ -9,27 +9,37 @@ from .._base.containers import describe
 from .._base.errors import EngineError
 from .run import Run, Step
 
+# The CPU's and MPS's allocators, cuBLAS, cuFFT and cuDNN raise a plain RuntimeError with these words.
+_NO_MEMORY = ("out of memory", "can't allocate memory", "_ALLOC_FAILED", "_ALLOCATION_FAILED")
+
 
 def is_out_of_memory(error: BaseException) -> bool:
     if isinstance(error, torch.OutOfMemoryError | MemoryError):
         return True
-    # The CPU's and MPS's allocators, cuBLAS and cuDNN raise a plain RuntimeError.
-    return isinstance(error, RuntimeError) and any(
-        words in str(error) for words in ("out of memory", "can't allocate memory", "STATUS_ALLOC_FAILED")
-    )
+    return isinstance(error, RuntimeError) and any(words in str(error) for words in _NO_MEMORY)
+
+
+def training_place(run: Run) -> str:
+    """The words for the training batch that is under way, for a message."""
+    return _on_rank(run, f"epoch {run.epoch}, step {run.global_train_step + 1}")
 
 
 def place(run: Run, step: Step) -> str:
+    """The words for a batch in any mode, for a message."""
     if step.mode == "train":
-        where = f"epoch {run.epoch}, step {run.global_train_step + 1}"
-    else:
-        where = f"{'evaluation' if step.mode == 'eval' else 'forward'}, batch {step.index + 1}"
-        if run.global_train_step:
-            where += f", after step {run.global_train_step} in epoch {run.epoch}"
+        return training_place(run)
+    where = f"{'evaluation' if step.mode == 'eval' else 'forward'}, batch {step.index + 1}"
+    if run.global_train_step:
+        where += f", after step {run.global_train_step} in epoch {run.epoch}"
+    return _on_rank(run, where)
+
+
+def _on_rank(run: Run, where: str) -> str:
     return f"{where} on rank {run.rank}" if run.world_size > 1 else where
 
 
 def note_batch(error: BaseException, run: Run, step: Step) -> None:
+    """Add to an exception which batch it came from, and the remedy if that is known."""
     error.add_note(f"In {place(run, step)}. The batch: {describe(step.batch)}")
     if step.mode == "train" and is_out_of_memory(error):
         error.add_note(
@@ -53,7 +63,7 @@ def note_batch(error: BaseException, run: Run, step: Step) -> None:
 
 
 def note_position(error: BaseException, run: Run) -> None:
-    """For what has failed between batches: an optimizer, a schedule, a hook or a loader."""
+    """Add the epoch and the step to an exception from between batches, such as an optimizer's."""
     if not isinstance(error, EngineError | KeyboardInterrupt | SystemExit) and not hasattr(
         error, "__notes__"
     ):

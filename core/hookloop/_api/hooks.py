@@ -1,43 +1,49 @@
-"""The hooks. An implementation names only the arguments that it needs."""
+"""The hooks, and the types in their signatures. An implementation names only the arguments that it needs."""
 
 from __future__ import annotations
 
 import enum
-from typing import TYPE_CHECKING, Protocol
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import Protocol
 
 import pluggy
+from torch import Tensor, nn
+from torch.optim import Optimizer
 
-if TYPE_CHECKING:
-    from collections.abc import Callable, Iterable
-    from contextlib import AbstractContextManager
-    from pathlib import Path
+from .recipe import Mean
+from .run import Event, Run, Step
 
-    from torch import Tensor, nn
-    from torch.optim import Optimizer
+Piece = tuple[list[int], dict[str, int]]
+"""A part of a batch: the numbers of its rows, and the width to which each tensor that it names is trimmed."""
 
-    from .recipe import Mean
-    from .run import Event, Run, Step
+Transform = Callable[[Step, list[nn.Parameter]], None]
+"""A function that changes the gradients of the given parameters in place."""
 
-    Piece = tuple[list[int], dict[str, int]]
 
-    class Cutter(Protocol):
-        too_large: list[Piece]
-        """What has run out of memory on any rank since the last call."""
+class Cutter(Protocol):
+    """What `split_batch` can ask about its batch."""
 
-        def on_host(self, tensor: Tensor) -> Tensor:
-            """One of the batch's tensors. It is read from the device only if a plugin has changed it."""
+    too_large: list[Piece]
+    """The pieces that have run out of memory on any rank since the hook was last called."""
 
-        def evaluate(self, piece: Piece, size: int) -> dict[str, Mean | float] | None:
-            """The step's metrics on a piece of the `size` rows, in eval mode. None if memory runs out."""
+    def on_host(self, tensor: Tensor) -> Tensor:
+        """A tensor of the batch on the CPU. It is read from the device only if a plugin has changed it."""
 
-    class Sharding(Protocol):
-        def wait(self) -> None:
-            """Take part in the other ranks' steps until all have called this. Every message begins so."""
+    def evaluate(self, piece: Piece, size: int) -> dict[str, Mean | float] | None:
+        """The metrics of a piece of the `size` rows, in eval mode. None if memory runs out."""
 
-        def reduce(self) -> None:
-            """After a turn's last backward, on all ranks: leave in each `grad` the sum over all ranks."""
 
-    Transform = Callable[[Step, list[nn.Parameter]], None]
+class Sharding(Protocol):
+    """What the owner of the hook `strategy` returns."""
+
+    def wait(self) -> None:
+        """Take part in the other ranks' steps until all have called this. It precedes each engine message."""
+
+    def reduce(self) -> None:
+        """After a turn's last backward pass, on all ranks: leave in each `grad` the sum over all ranks."""
+
 
 hookspec = pluggy.HookspecMarker("hookloop")
 hookimpl = pluggy.HookimplMarker("hookloop")
@@ -68,6 +74,15 @@ def setup(run: Run) -> None:
 
 
 @hookspec
+def pre_train(run: Run) -> None:
+    """Once for each start of training, after the resume and before the first batch.
+
+    The model is in train mode. The global random generators are put back afterwards, so that a resumed run
+    equals a whole one.
+    """
+
+
+@hookspec
 def pre_step(run: Run, step: Step) -> None:
     """Before every batch, in every mode. The batch is on the device; `step.batch` may be replaced."""
 
@@ -76,8 +91,7 @@ def pre_step(run: Run, step: Step) -> None:
 def split_batch(run: Run, step: Step, cutter: Cutter) -> list[Piece] | None:
     """After `pre_step`, in training and evaluation: the pieces to run in the batch's place, or None.
 
-    One plugin may own this hook. A piece is the numbers of its rows, and the width to which each
-    tensor that it names is trimmed. When one runs out of memory in training, the window is undone
+    One plugin may own this hook. When a piece runs out of memory in training, the window is undone
     and the hook is called again, with that piece in `cutter.too_large`.
     """
 
@@ -85,6 +99,14 @@ def split_batch(run: Run, step: Step, cutter: Cutter) -> list[Piece] | None:
 @hookspec
 def run_ctx(run: Run, step: Step) -> AbstractContextManager[object] | None:
     """For every batch: a context manager to enter around the recipe's function, or None."""
+
+
+@hookspec
+def post_step(run: Run, step: Step) -> None:
+    """After the step function, for each batch, piece and turn, in training and evaluation.
+
+    `step.result` is what the function gave, and may be replaced. The contexts of `run_ctx` have been left.
+    """
 
 
 @hookspec

@@ -1,20 +1,12 @@
-"""Totals over counts, and what a step function's result means."""
+"""Totals over counts, which is what every reported number is."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from itertools import chain
-from numbers import Real
 from typing import Any
 
-import numpy as np
-import torch
-from torch import Tensor
-
-from .._base.containers import describe
-from .._base.errors import EngineError
-from .._base.numbers import Number, add, detached, read, scalar
-from .recipe import Mean
+from .._base.numbers import Number, add, read
 
 
 class Sums(dict[str, tuple[Number, Number]]):
@@ -98,57 +90,3 @@ class Metrics(Mapping[str, float]):
 def is_loss(name: str) -> bool:
     """A plain step's, or a turn's."""
     return name.rpartition("/")[2] == "loss"
-
-
-def interpret(result: Any, warn: Callable[[str], None], weight: float = 1) -> tuple[Number, Sums]:
-    """The loss's total, still in the graph, and each metric's total and count.
-
-    A bare scalar counts as `weight` batches.
-    """
-    if isinstance(result, tuple | list):
-        raise EngineError(
-            f"the step function's loss must be a scalar, not {describe(result)}; return Mean(total, count) "
-            'for a sum and its count, or {"loss": ..., "other": ...} for several values'
-        )
-    if isinstance(result, Tensor | Mean) or not isinstance(result, Mapping):
-        result = {"loss": result}
-    elif "loss" not in result:
-        raise EngineError(f"the step function's result has no 'loss'; its keys are {list(result)}")
-    sums = Sums()
-    loss: Number = 0.0
-    for key, value in result.items():
-        if isinstance(value, Mean):
-            total = scalar(value.total, f"the total of the step function's {key}")
-            count = detached(scalar(value.count, f"the count of the step function's {key}"))
-            if not isinstance(count, Tensor) and not count >= 0:
-                raise EngineError(f"the count of the step function's {key} must be 0 or more, not {count}")
-        elif key == "loss" or is_metric(key, value):
-            total, count = scalar(value, f"the step function's {key}"), weight
-            total = total if weight == 1 else total * weight
-        else:
-            if callable(getattr(value, "compute", None)):
-                warn(
-                    f"the step function's {key!r} is a metric object, which is not reported; return a Mean, "
-                    "or compute what is no mean in the recipe's `score`"
-                )
-            continue  # logits and the like
-        if key == "loss":
-            loss = total
-        sums[str(key)] = (_counted(detached(total), count), count)
-    return loss, sums
-
-
-def is_metric(key: Any, value: Any) -> bool:
-    """Whether a value in a step's result is a bare scalar."""
-    if isinstance(value, Tensor):
-        return value.numel() == 1 and key != "logits"  # those of a batch of one
-    return isinstance(value, Real) or (
-        isinstance(value, np.ndarray | np.generic) and value.size == 1 and value.dtype.kind in "biuf"
-    )
-
-
-def _counted(total: Number, count: Number) -> Number:
-    """A total over nothing is 0, even when it was made as an empty mean (NaN) times its count."""
-    if isinstance(count, Tensor):
-        return torch.where(count != 0, total, 0)
-    return total if count else 0.0

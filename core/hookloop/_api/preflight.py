@@ -9,7 +9,7 @@ from torch.utils.data import DataLoader
 from .._base.errors import EngineError, require_int
 from .._base.loaders import length, require_iterable
 from .recipe import Recipe, eval_sets
-from .run import Run
+from .run import Run, warn_once
 
 
 class RecipeEdits:
@@ -26,7 +26,7 @@ class RecipeEdits:
                 require_int(name, value, 1, optional=True)
                 setattr(run.recipe, name, value)
             else:
-                run._warn_once(f"recipe.{name} has changed since this engine was made; make a new engine")
+                warn_once(run, f"recipe.{name} has changed since this engine was made; make a new engine")
         self._seen = dict(vars(self._original))
 
 
@@ -38,9 +38,10 @@ def warn_of_eval_mode(run: Run) -> None:
             continue
         inside += (f"{name}.",)
         if any(parameter.requires_grad for parameter in module.parameters()):
-            run._warn_once(
+            warn_once(
+                run,
                 f"{name!r} is trained in eval mode, so without dropout and with fixed running statistics; "
-                "unless that is meant, call model.train() in the recipe"
+                "unless that is meant, call model.train() in the recipe",
             )
 
 

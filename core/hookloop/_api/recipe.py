@@ -1,4 +1,4 @@
-"""What to train."""
+"""The recipe, which says what to train, and `Mean`, which a step function returns."""
 
 from __future__ import annotations
 
@@ -47,16 +47,18 @@ class Recipe:
     forward: Callable[..., Any] | None = None
     plugins: Sequence[Any] = ()
     on_nonfinite: Literal["skip", "stop", "ignore"] = "skip"
-    score: Callable[[list[dict[str, Any]]], Mapping[str, Any]] | None = None
+    score: Callable[..., Mapping[str, Any]] | None = None
     monitor: str | None = None
     monitor_mode: Literal["min", "max"] = "min"
     test_data: Iterable[Any] | Mapping[str, Iterable[Any]] | None = None
     export: Callable[[Any, Path], object] | None = None
+    init: Callable[[Any], object] | None = None
+    score_every: int = 1
 
     def __post_init__(self) -> None:
         if not isinstance(self.model, nn.Module):
             raise EngineError(f"model must be a torch.nn.Module, not {type(self.model).__name__}")
-        for name in ("step", "schedule", "lr_scheduler", "forward", "score", "export"):
+        for name in ("step", "schedule", "lr_scheduler", "forward", "score", "export", "init"):
             value = getattr(self, name)
             if not callable(value) and (value is not None or name == "step"):
                 raise EngineError(f"{name} must be a function, not {type(value).__name__}")
@@ -67,7 +69,11 @@ class Recipe:
                 name, functools.partial(function, run=None) if asks else function, "model", "batch"
             )
         require_arguments("accumulate", self.accumulate, "epoch")
-        require_arguments("score", self.score, "rows")
+        require_arguments("score", self.score, "rows", *["name"] * score_takes_name(self.score))
+        require_arguments("init", self.init, "model")
+        require_int("score_every", self.score_every, 1)
+        if self.score_every > 1 and not self.score:
+            raise EngineError("score_every needs a `score` function")
         require_arguments("export", self.export, "model", "path")
         require_arguments("optimizer", self.optimizer, "model")
         require_arguments("lr_scheduler", self.lr_scheduler, "optimizer")
@@ -108,16 +114,25 @@ def require_arguments(name: str, function: Any, *arguments: str) -> None:
         raise EngineError(f"{name} will be called as {name}({', '.join(arguments)}): {error}") from None
 
 
+def score_takes_name(function: Any) -> bool:
+    """Whether the recipe's `score` has a second parameter without a default, for the set's name."""
+    return any(each.kind <= each.POSITIONAL_OR_KEYWORD for each in _required(function, 1))
+
+
 def _asks_for_run(function: Any) -> bool:
-    """A decorator's `*args` tell nothing, so then the function inside decides."""
+    return any(each.name == "run" for each in _required(function, 2))
+
+
+def _required(function: Any, place: int) -> list[inspect.Parameter]:
+    """The parameter at that place, if it has no default. Behind `*args`, the wrapped function decides."""
     for follow_wrapped in False, True:
         try:
             parameters = list(inspect.signature(function, follow_wrapped=follow_wrapped).parameters.values())
         except (TypeError, ValueError):
-            return False
+            return []
         if not any(each.kind is each.VAR_POSITIONAL for each in parameters):
             break
-    return any(each.name == "run" and each.default is each.empty for each in parameters[2:3])
+    return [each for each in parameters[place : place + 1] if each.default is each.empty]
 
 
 def bind_run(recipe: Recipe, run: Run) -> None:

@@ -3,21 +3,20 @@
 from __future__ import annotations
 
 import logging
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Literal, TypeVar
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal, TypeVar
+from weakref import WeakKeyDictionary
 
 import torch
 
+from .._base.numbers import Number
 from .._base.ranks import Ranks
 from .._base.rng import derive_seed
-
-if TYPE_CHECKING:
-    from collections.abc import Callable, Mapping
-    from pathlib import Path
-
-    from .._base.numbers import Number
-    from .recipe import Recipe
-    from .step_log import StepLog
+from .recipe import Recipe, eval_sets, last_epoch
+from .run_state import RunState
+from .step_log import StepLog
 
 T = TypeVar("T")
 Mode = Literal["train", "eval", "forward"]
@@ -25,76 +24,131 @@ Mode = Literal["train", "eval", "forward"]
 
 @dataclass(eq=False, repr=False)
 class Run:
-    """The state of training. Plugins read all of it, and may set `epoch_continuous`."""
+    """The state of training, as plugins and apps see it. All but `epoch_continuous` is read-only."""
 
     recipe: Recipe
     """The engine's own copy. A plugin's `setup` may wrap its `step` and `forward`."""
     model: torch.nn.Module
     optimizers: list[torch.optim.Optimizer]
+    optimizer_names: list[str]
+    """The optimizers' names if the recipe gave a mapping, and otherwise empty."""
     device: torch.device
     rank: int
     world_size: int
     seed: int
     run_dir: Path | None
-    epochs: int | None
-    """The last epoch, or None when only `max_updates` ends the run."""
-    data: Any = None
-    """What is being iterated."""
-    data_lengths: list[int | None] = field(default_factory=list)
-    """`len(data)` on each rank; None where it has none."""
-    epoch: int = 1
-    global_train_step: int = 0
-    """Training batches done, on all ranks together."""
-    updates: int = 0
-    skipped: int = 0
+    _state: RunState
+    _ranks: Ranks
+    _settings: Callable[[Run], dict[str, Any]]
     epoch_continuous: float | None = None
     """Epochs done, with a fraction. A plugin that provides it sets it to 0.0 in `setup`."""
-    _optimizer_names: list[str] = field(default_factory=list)
-    _turns_taken: int = 0
-    _stopping: bool = False
-    _declined: list[object] = field(default_factory=list)
-    _warnings: set[str] = field(default_factory=set)
-    finished: str | None = None
-    """The reason that `finish` was given."""
-    _settings: Callable[[], dict[str, Any]] = dict
-    _ranks: Ranks = field(default_factory=Ranks)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name != "epoch_continuous" and (name in vars(self) or hasattr(Run, name)):
+            raise AttributeError(
+                f"run.{name} is read-only, since the engine would not follow a new value. Change the model, "
+                "an optimizer's param_groups or a field of run.recipe in place"
+            )
+        object.__setattr__(self, name, value)
+
+    @property
+    def epoch(self) -> int:
+        """The present epoch, from 1."""
+        return self._state.counters.epoch
+
+    @property
+    def epochs(self) -> int | None:
+        """The last epoch, or None when only `max_updates` ends the run."""
+        return last_epoch(self.recipe)
+
+    @property
+    def global_train_step(self) -> int:
+        """The training batches that are done, on all ranks together."""
+        counters = self._state.counters
+        window = counters.window
+        return counters.global_train_step + (window.batches_done if window else 0)
+
+    @property
+    def updates(self) -> int:
+        """The updates that were applied."""
+        return self._state.counters.updates
+
+    @property
+    def skipped(self) -> int:
+        """The updates that were skipped."""
+        return self._state.counters.skipped
+
+    @property
+    def data(self) -> Any:
+        """The data that is being iterated."""
+        return self._state.iterating.now.data
+
+    @property
+    def data_name(self) -> str | None:
+        """The name of `data`: "train", an evaluation set's name, or None for data that a caller gave."""
+        return self._state.iterating.now.name
+
+    @property
+    def data_lengths(self) -> list[int | None]:
+        """The number of batches of `data` on each rank; None where that is not known."""
+        return list(self._state.iterating.now.lengths)
+
+    @property
+    def eval_sets(self) -> dict[str, Iterable[Any]]:
+        """The recipe's evaluation sets by name."""
+        return eval_sets(self.recipe)
+
+    @property
+    def finished(self) -> str | None:
+        """The reason that `finish` was given, or None."""
+        return self._state.requests.finished
 
     @property
     def settings(self) -> dict[str, Any]:
         """The resolved settings, flat and fit for JSON: `epochs`, `gradclip.norm`, the recipe's options."""
-        return self._settings()
+        return self._settings(self)
 
     def finish(self, reason: str) -> None:
         """End the run for good when the window ends. It trains again only if it is reopened."""
-        self.finished = self.finished or str(reason) or "no reason was given"
-        self._stopping = True
+        self._state.requests.finished = self.finished or str(reason) or "no reason was given"
+        self.request_stop()
 
     def request_stop(self) -> None:
-        """End training when the window ends. Safe from another thread and from a signal handler."""
-        self._stopping = True
+        """End training when the window ends. This is safe from another thread and from a signal handler."""
+        self._state.requests.stop = True
+
+    def request_save(self) -> None:
+        """Save a checkpoint when the window ends, if there is a run directory. One rank may ask alone."""
+        self._state.requests.save = True
 
     def decline(self, method: Callable[..., object]) -> None:
         """In `setup`, switch off one of the plugin's own hooks: `run.decline(self.backward)`."""
-        self._declined.append(method)
+        self._state.requests.declined.append(method)
 
     def generator(self, name: str) -> torch.Generator:
         """A private random stream on the device: the same on all ranks, fresh for each update and turn."""
-        turn = [self._turns_taken] if self._turns_taken else []
+        window = self._state.counters.window
+        turn = [window.turns_taken] if window and window.turns_taken else []
         return torch.Generator(self.device).manual_seed(derive_seed(self.seed, name, self.updates, *turn))
 
     def gather(self, value: T) -> list[T]:
         """Each rank's value, which is small and is pickled, on every rank. All ranks call this together."""
         return self._ranks.gather(value, by_plugin=True)
 
-    def _warn_once(self, message: str) -> None:
-        if message not in self._warnings:
-            self._warnings.add(message)
-            logging.getLogger("hookloop").warning("%s", message)
+
+_warnings: WeakKeyDictionary[Run, set[str]] = WeakKeyDictionary()
+
+
+def warn_once(run: Run, message: str) -> None:
+    """Log a warning, unless this run has had the same one."""
+    if message not in (given := _warnings.setdefault(run, set())):
+        given.add(message)
+        logging.getLogger("hookloop").warning("%s", message)
 
 
 @dataclass(eq=False, repr=False, slots=True)
 class Step:
-    """One batch."""
+    """One batch on its way through the hooks."""
 
     mode: Mode
     index: int
@@ -102,10 +156,13 @@ class Step:
     batch: Any
     """None only for a rank that has run out of data and still takes part in the update."""
     _log: StepLog
+    _run: Run
+    result: Any = None
+    """In `post_step`, what the step function has returned or yielded. A plugin may replace it."""
 
     @property
     def turn(self) -> str | None:
-        """From `backward` on, the name that the step function has yielded. None in a plain step."""
+        """From `post_step` on, the name that the step function has yielded. None in a plain step."""
         return self._log.turn
 
     def log(self, key: str, value: Number, *, combine: Callable[[list[float]], float] | None = None) -> None:
@@ -127,16 +184,27 @@ class Step:
         """
         return self._log.grad_norm()
 
+    def generator(self, name: str) -> torch.Generator:
+        """A private random stream on the device that differs for each batch and rank.
+
+        Outside training it does not depend on the epoch, so that evaluations can be compared.
+        """
+        run = self._run
+        if self.mode == "train":
+            return run.generator(repr((name, run.rank, run.epoch, self.index)))
+        seed = derive_seed(run.seed, name, run.rank, run.data_name, self.index)
+        return torch.Generator(run.device).manual_seed(seed)
+
 
 @dataclass(eq=False, slots=True)
 class Event:
-    """Something that has happened."""
+    """What the hook `report` is told: that a window, an evaluation, an epoch or the whole job has ended."""
 
     kind: Literal["step", "epoch", "eval", "end"]
     mode: Mode
     metrics: Mapping[str, float]
-    """Reads the device only when a value is asked for."""
+    """The numbers by name. They are read from the device only when a value is asked for."""
     skipped: str | None = None
-    """Why the window's update was vetoed."""
+    """Why the window's update was skipped, or None."""
     outcome: Literal["done", "stopped", "failed"] | None = None
-    """On "end"."""
+    """How the job has ended, in an event of the kind "end"."""

@@ -1,4 +1,4 @@
-"""What plugins say through a `Step`: logged values and vetoes."""
+"""What plugins say through a `Step`: logged values, and vetoes of the update."""
 
 from __future__ import annotations
 
@@ -13,9 +13,11 @@ Combine = Callable[[list[float]], float]
 
 
 class Skip(NamedTuple):
+    """Why an update was not applied."""
+
     reason: str
     nonfinite: bool = False
-    """Whether it is the non-finite check's own, whatever words a plugin may choose for a veto."""
+    """Whether the check for non-finite values has decided it, rather than a plugin's veto."""
     turn: str | None = None
 
     def __str__(self) -> str:
@@ -23,15 +25,16 @@ class Skip(NamedTuple):
 
 
 class StepLog:
-    """Shared by the steps of a window. Outside training, each batch has its own."""
+    """The logged values and the vetoes of one window. Outside training, each batch has its own."""
 
     __slots__ = ("_combiners", "_measure_norm", "_standing", "_vetoes", "norm", "turn", "values")
 
-    def __init__(self, measure_norm: Callable[[], Number]) -> None:
+    def __init__(self, measure_norm: Callable[[], Number] = float) -> None:
         self._measure_norm = measure_norm
         self._combiners: dict[str, Combine] = {}
         self._vetoes: list[tuple[str, Any]] = []
         self._standing: list[tuple[str, Any]] = []
+        """The vetoes that were given outside any turn, and so hold for all turns."""
         self.turn: str | None = None
         self.values: dict[str, Number] = {}
         self.norm: Number | None = None
@@ -53,9 +56,17 @@ class StepLog:
         if self.turn is None:
             self._standing.append(self._vetoes[-1])
 
-    def next_turn(self) -> None:
-        """A veto holds for its turn, and one from outside any turn for all that follow."""
+    def begin_turn(self) -> None:
+        """Forget the norm and the vetoes of the turn before."""
         self._vetoes, self.norm, self.turn = self._standing.copy(), None, None
+
+    def name_turn(self, name: str | None) -> None:
+        """Attribute what is logged and vetoed from now on to this turn."""
+        self.turn = name
+
+    def reset_norm(self, norm: Number | None) -> None:
+        """Replace the norm after the gradients have changed. With None it is measured when it is needed."""
+        self.norm = norm
 
     def first_veto(self) -> str | None:
         if not self._vetoes:
@@ -70,10 +81,11 @@ class StepLog:
         return self.norm
 
     def numbers(self) -> list[Any]:
-        """All that may be on the device, for a read that is shared with others. `take` gets them back."""
+        """All numbers that may be on the device, so that they can be read together with others."""
         return [self.norm, *self.values.values(), *[when for _, when in self._vetoes]]
 
     def take(self, numbers: list[Any]) -> None:
+        """Replace what `numbers()` gave by the values that were read."""
         self.norm, *rest = numbers
         self.values.update(zip(self.values, rest, strict=False))
         if self._vetoes:
@@ -81,7 +93,7 @@ class StepLog:
             self._vetoes = [(reason, when) for (reason, _), when in zip(self._vetoes, whens, strict=True)]
 
     def summary(self) -> tuple[Any, ...]:
-        """For the other ranks' `merge`."""
+        """What the other ranks' `merge` needs of this log."""
         return self.values, self._combiners, self.first_veto()
 
     def merge(self, summaries: list[tuple[Any, ...]]) -> None:

@@ -52,6 +52,15 @@ def add(first: Number, second: Number) -> Number:
     return first + second
 
 
+def multiply(value: Number, factor: float) -> Number:
+    """A product without a gradient that does not round to the precision of a tensor."""
+    if not isinstance(value, Tensor):
+        return value * factor
+    if value.is_cpu:  # reading costs less than any operator
+        return value.item() * factor
+    return value.detach() if factor == 1 else value.detach().to(_widest(value.device)) * factor
+
+
 def scalar(value: Any, what: str) -> Number:
     if isinstance(value, Tensor) and value.numel() == 1:
         return value.reshape(()) if value.ndim else value

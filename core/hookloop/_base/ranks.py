@@ -25,6 +25,13 @@ class Ranks:
         """Each rank's value, on every rank."""
         return [value]
 
+    def users_collectives(self) -> int:
+        """A count that grows with each collective that the user's own code makes."""
+        return 0
+
+    def note_failure(self) -> None:
+        """Training has ended with an exception, so the other ranks may never answer again."""
+
     def on_first(self, function: Callable[[], T]) -> T:
         """Call `function` on rank 0 only. Every rank gets its result or its refusal."""
         return function()

@@ -43,6 +43,35 @@ def end_persistent_workers(loader: Any) -> None:
     loader._iterator = None
 
 
+def current_pass(loader: Any) -> object:
+    """An object that is replaced when a loader that keeps its iterator starts another pass."""
+    return getattr(loader._iterator, "_sampler_iter", loader._iterator)
+
+
+def process_groups() -> list[Any]:
+    """All process groups that this rank belongs to."""
+    return list(torch.distributed.distributed_c10d._world.pg_map)
+
+
+def collectives_made(group: Any) -> int:
+    """The number of collectives that this rank has started in a process group, which its backends count."""
+    backends = [group._get_backend(device) for device in group._device_types]
+    return sum(backend._get_sequence_number_for_group() for backend in backends)
+
+
+def plain_tensors(tensor: Tensor) -> list[Tensor]:
+    """The tensor, or the ordinary tensors inside one that wraps them, as quantized weights do."""
+    if hasattr(tensor, "__tensor_flatten__"):
+        inner = [getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]]
+        return [each for part in inner for each in plain_tensors(part)]
+    return [] if is_wrapper(tensor) else [tensor]
+
+
+def is_wrapper(tensor: Tensor) -> bool:
+    """Whether its class implements torch's operators itself. It may then support only a few of them."""
+    return type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
+
+
 def remove_reducer_hooks(ddp: nn.parallel.DistributedDataParallel) -> None:
     """Or a DDP that has been replaced would go on reducing until it is collected."""
     ddp._remove_autograd_hooks()

@@ -9,7 +9,8 @@ import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from datetime import timedelta
-from typing import TypeVar
+from typing import Any, TypeVar
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
@@ -18,7 +19,7 @@ import torch.distributed as dist
 from .._base.device import collective_backend
 from .._base.errors import EngineError
 from .._base.ranks import Ranks
-from .._base.torch_private import select_on_start
+from .._base.torch_private import collectives_made, process_groups, select_on_start
 from .transfer import from_first
 
 T = TypeVar("T")
@@ -27,15 +28,45 @@ _HEADER, _ROOM = 8, 1016  # bytes: a window's messages fit, so that one collecti
 _TIMEOUT, _LONGEST = "HOOKLOOP_TIMEOUT_MINUTES", 30_000  # some backends count milliseconds in 32 bits
 
 
+_own_groups: WeakKeyDictionary[Any, tuple[Any, Any]] = WeakKeyDictionary()
+"""For a default process group, the engine's groups for messages and for tensors. All engines share them."""
+
+
+class Interrupted(BaseException):
+    """Another rank has called `interrupt_others` where this one expected a message."""
+
+
 class ProcessGroup(Ranks):
-    """Several processes. Their messages go through gloo, which does not wait for a GPU."""
+    """Several processes. The engine has process groups of its own, so the default one is the user's."""
 
     def __init__(self) -> None:
         self.rank, self.world_size = dist.get_rank(), dist.get_world_size()
-        self._group = None
-        if "gloo" not in dist.get_backend():
+        if dist.group.WORLD not in _own_groups:
             with _connecting():
-                self._group = dist.new_group(backend="gloo", timeout=_timeout())
+                tensors = messages = dist.new_group(timeout=_timeout())
+                if (
+                    "gloo" not in dist.get_backend()
+                ):  # messages go through gloo, which does not wait for a GPU
+                    messages = dist.new_group(backend="gloo", timeout=_timeout())
+            _own_groups[dist.group.WORLD] = messages, tensors
+        self._group, self.device_group = own = _own_groups[dist.group.WORLD]
+        self._users = [group for group in process_groups() if group not in own]
+
+    def users_groups(self) -> list[Any]:
+        """The default process group, and the others that the program had made before it built the engine."""
+        return self._users
+
+    def users_collectives(self) -> int:
+        return sum(map(collectives_made, self._users))
+
+    def note_failure(self) -> None:
+        if dist.get_backend() != "gloo":  # NCCL's teardown could wait for a rank that is stuck or dead
+            atexit.unregister(_leave)
+
+    def interrupt_others(self) -> None:
+        """Make the other ranks raise `Interrupted` from the `gather` in which they wait for this one."""
+        with suppress(Interrupted):
+            self.gather(Interrupted)
 
     def wait(self) -> None:
         if self.sharding:
@@ -48,6 +79,8 @@ class ProcessGroup(Ranks):
         longest = max(int.from_bytes(part[:_HEADER], "little") for part in parts)
         parts = self._exchange(message, longest) if longest > _ROOM else [part[_HEADER:] for part in parts]
         senders, values = zip(*map(pickle.loads, parts), strict=True)
+        if any(each is Interrupted for each in values):
+            raise Interrupted
         if len(set(senders)) > 1:
             raise EngineError(
                 "a plugin has called run.gather, or step.grad_norm before the gradients were ready, on rank "
@@ -145,5 +178,11 @@ def _initialize(backend: str) -> None:
     store = dist.PrefixStore(f"hookloop/{attempt}", store)  # type: ignore[attr-defined]
     with _connecting():
         dist.init_process_group(backend, store=store, rank=rank, world_size=world_size, timeout=timeout)
-    if backend == "gloo":  # its threads can abort an exiting process; NCCL's could wait for a dead peer
-        atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
+    atexit.register(_leave)
+
+
+def _leave() -> None:
+    """Destroy the process groups, since gloo's threads can abort an exiting process, and NCCL warns."""
+    _own_groups.clear()
+    if dist.is_initialized():
+        dist.destroy_process_group()

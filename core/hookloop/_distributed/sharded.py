@@ -3,67 +3,71 @@
 from __future__ import annotations
 
 import math
-from typing import TYPE_CHECKING
 
 from torch import Tensor
 
+from .._api.hooks import Piece, Sharding
 from .._api.run import Run
 from .._base.numbers import Number, read
 from .._base.ranks import Ranks
 from .._base.shards import is_sharded, local_shard
-from .._loop.window import Window
+from .._loop.turn import Tally
 from .._optim.gradients import Gradients
+from .process_group import ProcessGroup
 from .strategy import SeveralRanks
-
-if TYPE_CHECKING:
-    from .._api.hooks import Piece, Sharding
 
 
 class Sharded(SeveralRanks):
-    def __init__(self, run: Run, ranks: Ranks, gradients: ShardedGradients, sharding: Sharding) -> None:
-        super().__init__(run, ranks, gradients)
-        self._sharding, self._shards = sharding, gradients
-        self._has_divisor = False
+    def __init__(
+        self, run: Run, ranks: ProcessGroup, gradients: ShardedGradients, sharding: Sharding
+    ) -> None:
+        super().__init__(run, ranks)
+        self._gradients, self._sharding = gradients, sharding
+        self._guess: float | None = None
+        """The turn's count as all ranks have guessed it, from then until its gradients are summed."""
 
     def start(self) -> None:
         super().start()
-        self._has_divisor = False
+        self._gradients.clear()
 
-    def before_backward(self, window: Window) -> None:
-        if not self._has_divisor and "loss" in window.sums:
-            self._agree_on_divisor(window)
+    def before_window(self, first_index: int, batches: int) -> None:
+        self._guess = None
+        super().before_window(first_index, batches)
 
-    def _agree_on_divisor(self, window: Window) -> None:
-        """Every backward is summed over the ranks, so they guess the window's count before the first."""
-        (count,) = read([window.count])
-        weight = window.running.weight if window.running else 1
-        guess = sum(self._ranks.gather(count * window.size / weight))
-        window.use_common_divisor(guess if 0 < guess < math.inf else 1)
-        self._has_divisor = True
+    def before_backward(self, tally: Tally, share: float, is_last: bool) -> float | None:
+        super().before_backward(tally, share, is_last)
+        return (
+            self._agree_on_guess(tally, share)
+            if self._guess is None and tally.loss_count is not None
+            else None
+        )
 
-    def reduce(self, window: Window, gave_up: bool = False) -> None:
-        if not self._has_divisor:
-            self._agree_on_divisor(window)
-        self._has_divisor = False
-        has_gradients = self._exchange_counts(window, gave_up)
+    def _agree_on_guess(self, tally: Tally | None, share: float = 1) -> float:
+        """Every backward pass is summed over the ranks, so they guess the turn's count before the first."""
+        own = (
+            read([tally.loss_count])[0] * tally.batches / share
+            if tally and tally.loss_count is not None
+            else 0
+        )
+        guess = sum(self._ranks.gather(own))
+        self._guess = guess if 0 < guess < math.inf else 1.0
+        return self._guess
+
+    def reduce(self, tally: Tally | None) -> Tally:
+        guess, self._guess = self._guess or self._agree_on_guess(tally), None
+        total = self._exchange(tally)
         self._sharding.reduce()
-        if has_gradients:
-            window.normalize(self._count)
-        self.gradients_changed(window)
+        return total._replace(divided_for=guess)
 
-    def gradients_changed(self, window: Window) -> None:
-        """All ranks measure the norm now, since a plugin may ask for it on one of them alone."""
-        window.log.norm = self._shards.norm(by_plugin=False)
-
-    def out_of_memory(self, window: Window, piece: Piece | None) -> list[Piece]:
+    def out_of_memory(self, piece: Piece | None) -> list[Piece]:
         if piece:
-            self.reduce(window, gave_up=True)
+            self.reduce(None)
         return [each for each in self._ranks.gather(piece) if each]
 
 
 class ShardedGradients(Gradients):
     def __init__(self, run: Run, ranks: Ranks) -> None:
-        super().__init__(run.model, run.optimizers)
+        super().__init__(run)
         self._ranks = ranks
 
     def _values(self) -> list[Tensor]:
@@ -77,6 +81,9 @@ class ShardedGradients(Gradients):
     def norm(self, by_plugin: bool = True) -> Number:
         (own,) = read([super().norm()])
         return math.hypot(*self._ranks.gather(own, by_plugin=by_plugin))
+
+    def eager_norm(self) -> Number:
+        return self.norm(by_plugin=False)
 
     def huge_norm(self) -> float:
         return math.hypot(*self._ranks.gather(super().huge_norm()))

@@ -1,18 +1,25 @@
-"""Passes over the data, and getting back to a position in the middle of one."""
+"""Passes over the training data, and getting back to a place in the middle of one."""
 
 from __future__ import annotations
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
-from .._api.recipe import eval_sets
+from torch.utils.data import DataLoader
+
 from .._api.run import Run
+from .._api.run_state import Pass, Requests, RunState
 from .._base import rng
 from .._base.errors import EngineError
 from .._base.loaders import fingerprint, knows_its_position, length, set_epoch
 from .._base.ranks import Ranks
+from .._base.torch_private import current_pass
 from .._base.weights_only import why_unsafe
+from .._plugins.manager import Trace
+from .duplicates import warn_of_duplicates
+from .prepare import preparations, unless_stopped
+from .seek import Seek, after_epoch
 
 log = logging.getLogger("hookloop")
 
@@ -20,38 +27,39 @@ log = logging.getLogger("hookloop")
 class BatchSource:
     """This rank's training batches. It never reads ahead, so its position is that of the data."""
 
-    def __init__(self, run: Run, ranks: Ranks) -> None:
-        self._run, self._ranks = run, ranks
-        self._use(run.recipe.train_data)
+    def __init__(
+        self, run: Run, ranks: Ranks, live: RunState, set_accumulate: Callable[[int], None], traced: Trace
+    ) -> None:
+        self._run, self._ranks, self._set_accumulate = run, ranks, set_accumulate
+        self._requests, self._iterating = live.requests, live.iterating
+        self._next = traced("loading data", "(train_data)", next)
+        self._data: Any = run.recipe.train_data
+        self._stateful = knows_its_position(self._data)
         self.index = 0
-        """Batches of this pass that have been trained on."""
+        """The batches of this pass that have been trained on."""
         self._exhausted = False
         self._iterator: Iterator[Any] | None = None
         self._last: Any = None
         self._origin: dict[str, Any] = {}
+        """The random streams as they were when this pass began."""
         self._saved: dict[str, Any] | None = None
         """The state to go on from, while there is no pass under way that would know better."""
+        self._paused: tuple[object, dict[str, Any]] | None = None
+        """A paused DataLoader's pass and generators, to tell whether the caller has iterated it meanwhile."""
         self._compared = ranks.world_size == 1
 
-    def _use(self, data: Any) -> None:
-        self._data, self._stateful = data, knows_its_position(data)
-
-    def prepare(self, epoch: int) -> bool:
-        """Let the data do its long work for an epoch. False when a stop cuts that short."""
-        sets = {"train": self._run.recipe.train_data, **eval_sets(self._run.recipe)}
-        sets = {name: data for name, data in sets.items() if hasattr(type(data), "_hookloop_prepare")}
-        if not sets and self._ranks.world_size == 1:
-            return True
-        from .prepare import prepare_data
-
-        return prepare_data(self._run, self._ranks, sets, epoch)
+    def prepare(self, epoch: int) -> None:
+        """Let all the recipe's data do its long work for an epoch. May raise `Stopped`."""
+        self._end_pause()
+        unless_stopped(self._requests, self._ranks, preparations(self._run, epoch))
+        self._set_accumulate(epoch)
 
     def start(self) -> None:
-        if self._run.recipe.train_data is not self._data:
-            self._use(self._run.recipe.train_data)
+        """Begin the pass of `run.epoch`."""
+        data: Any = self._run.recipe.train_data
+        if data is not self._data:
+            self._data, self._stateful = data, knows_its_position(data)
         if (saved := self._saved) is not None:
-            from .seek import after_epoch
-
             after_epoch(self._run, self._data, saved)
             self._saved = None
         set_epoch(self._data, self._run.epoch)
@@ -60,17 +68,42 @@ class BatchSource:
         self._origin = {"global": rng.capture(self._run.device), "own": rng.capture_own(self._data)}
         self._iterator = iter(self._data)
 
-    def _announce(self) -> None:
-        self._run.data = self._data
-        self._run.data_lengths = self._ranks.gather(length(self._data))
+    def resume(self) -> None:
+        """Get back to the saved position in the epoch. May raise `Stopped`."""
+        if self._saved is None and self._iterator is None:
+            self.start()
+            return
+        self._compared = True
+        self._seek(self._ranks, self._requests)
+        self._announce()
 
-    def take(self, count: int) -> list[Any]:
+    def _seek(self, ranks: Ranks, requests: Requests) -> None:
+        saved = self._saved
+        if saved is not None and saved["exhausted"] and saved["asked"] is not None:
+            saved = None  # the epoch only has to be closed
+        seek = Seek(self._run, self._data, saved)
+        with rng.undisturbed(self._run.device):
+            unless_stopped(requests, ranks, seek.steps())
+        if saved is not None:
+            self._iterator, self._last, self._origin = seek.iterator, seek.last, saved["origin"]
+            self._saved, self._exhausted = None, saved["exhausted"]
+
+    def _announce(self) -> None:
+        self._iterating.now = Pass("train", self._data, tuple(self._ranks.gather(length(self._data))))
+
+    def take(self) -> list[Any]:
+        """The batches of the next window: `accumulate` of them, or fewer at the end of the pass."""
+        if self._paused:
+            self._end_pause()
+        if self._saved is not None and not self._exhausted:  # the data was iterated in a pause, on this rank
+            self._seek(Ranks(), Requests())
         if self._exhausted or self._iterator is None:
             return []
         batches: list[Any] = []
+        count = self._run.recipe.accumulate
         try:
             while len(batches) < count:
-                batches.append(next(self._iterator))
+                batches.append(self._next(self._iterator))
         except StopIteration:
             pass
         except Exception as error:
@@ -80,14 +113,12 @@ class BatchSource:
         if batches:
             self._last = batches[-1]
         if not self._compared and self.index == 0:
-            from .duplicates import warn_of_duplicates
-
             warn_of_duplicates(self._run, self._ranks, self._data, batches)
         self._compared = True
         return batches
 
     def advance(self, count: int) -> None:
-        """So many of the batches that were taken have been trained on."""
+        """Record that so many of the batches that were taken are done with."""
         self.index += count
 
     @property
@@ -104,7 +135,42 @@ class BatchSource:
             "An iterator runs only once; give a list, a DataLoader or an object with __iter__"
         )
 
+    def pause(self) -> None:
+        """Keep the pass where it is while the caller's code runs, which may iterate the same loader."""
+        if isinstance(self._data, DataLoader) and self._iterator is not None and not self._paused:
+            self._paused = current_pass(self._data), rng.capture_own(self._data)
+
+    def _end_pause(self) -> None:
+        if paused := self._paused:
+            self._paused = None
+            rng.restore_own(paused[1], self._data)
+            if current_pass(self._data) is not paused[0]:  # its workers have been sent back to the start
+                self._let_go(self._position() | {"asked": None, "last": fingerprint(self._last)})
+
+    def lend(self, data: Any) -> None:
+        """`data` is about to be evaluated. If it is the training data, that may cost the pass its place."""
+        if data is self._data:
+            self._let_go(self.state_dict())
+
+    def suspend(self, *, failed: bool) -> None:
+        """Training has ended for now. The pass is kept, unless it may be broken or can be found again."""
+        if failed:  # the data may be past a window that was not trained on
+            self._end_pause()
+            self._let_go(self._position() | {"exhausted": False, "asked": None, "last": None})
+        elif self._stateful or (getattr(self._data, "num_workers", False) and not self._requests.stop):
+            self._let_go(self.state_dict())
+        else:
+            self.pause()
+
+    def _let_go(self, saved: dict[str, Any] | None) -> None:
+        """End the pass, and with it any workers. A one-shot iterator is its own position, and is kept."""
+        if self._iterator is not None and self._iterator is not self._data:
+            self._saved, self._iterator, self._last, self._paused = saved, None, None, None
+
     def state_dict(self) -> dict[str, Any] | None:
+        if self._paused:
+            self._end_pause()
+            self.pause()
         if self._saved is not None or not self._origin:
             return self._saved
         asked = self._data.state_dict() if self._stateful else None
@@ -118,7 +184,7 @@ class BatchSource:
         return {"index": self.index, "exhausted": self._exhausted, "origin": self._origin, "own": own}
 
     def load_state_dict(self, state: dict[str, Any] | None) -> None:
-        self._saved, self._iterator, self._origin = state, None, {}
+        self._saved, self._iterator, self._origin, self._paused = state, None, {}, None
         self.index, self._exhausted = (state["index"], state["exhausted"]) if state else (0, False)
 
     def regroup(self, states: list[Any]) -> bool:
@@ -134,33 +200,4 @@ class BatchSource:
             return False
         exhausted = all(each["exhausted"] for each in states)
         self.load_state_dict(states[0] | {"asked": share[0], "index": share[1], "exhausted": exhausted})
-        return True
-
-    def suspend(self, *, failed: bool) -> None:
-        """Let go of the pass, and with it of any workers, keeping what it takes to go on."""
-        if self._iterator is None or self._iterator is self._data:  # a one-shot iterator is its own position
-            return
-        if failed:  # the data may be past a window that was not trained on, or broken
-            self._saved = self._position() | {"exhausted": False, "asked": None, "last": None}
-        else:
-            self._saved = self.state_dict()
-        self._iterator = self._last = None
-
-    def resume(self) -> bool:
-        """Get back to the saved position in the epoch. False when a stop cuts that short."""
-        if self._saved is None and self._iterator is None:
-            self.start()
-            return True
-        from .seek import Seek
-
-        saved, self._compared = self._saved, True
-        if saved is not None and saved["exhausted"] and saved["asked"] is not None:
-            saved = None  # the epoch only has to be closed
-        seek = Seek(self._run, self._data, saved)
-        if not seek.run(self._ranks):
-            return False
-        if saved is not None:
-            self._iterator, self._last, self._origin = seek.iterator, seek.last, saved["origin"]
-            self._saved, self._exhausted = None, saved["exhausted"]
-        self._announce()
         return True

@@ -13,9 +13,7 @@ from torch.utils.data import DataLoader
 from .._api.run import Run
 from .._base import rng
 from .._base.loaders import fingerprint, keeps_workers, knows_its_position, one_pass, set_epoch
-from .._base.ranks import Ranks
 from .._base.torch_private import end_persistent_workers
-from .prepare import unless_stopped
 
 log = logging.getLogger("hookloop")
 
@@ -34,12 +32,7 @@ class Seek:
         self.iterator: Iterator[Any] | None = None
         self.last: Any = None
 
-    def run(self, ranks: Ranks) -> bool:
-        """False when a stop cuts it short."""
-        with rng.undisturbed(self._run.device):
-            return unless_stopped(self._run, ranks, self._steps())
-
-    def _steps(self) -> Generator[None, None, None]:
+    def steps(self) -> Generator[None, None, None]:
         run, data, saved = self._run, self._data, self._saved
         if saved is None:
             return

@@ -16,87 +16,131 @@ import torch
 from torch.utils.data import DistributedSampler
 
 from .._api.failures import is_out_of_memory, note_batch, place
-from .._api.metrics import Metrics, Sums, interpret, is_loss
-from .._api.run import Event, Mode, Run, Step
+from .._api.metrics import Metrics, Sums, is_loss
+from .._api.run import Event, Run, Step
+from .._api.run_state import Pass, RunState
 from .._api.step_log import StepLog
 from .._base import rng
-from .._base.containers import describe, map_leaves, mover
+from .._base.containers import describe, map_leaves
 from .._base.errors import EngineError
 from .._base.loaders import length, one_pass, set_epoch
 from .._base.modes import restoring_modes
 from .._base.ranks import Ranks
-from .._optim.gradients import Gradients
-from .._plugins.manager import Plugins
-from .._step.step_function import StepCall, call_in_context
+from .._plugins.manager import Hooks, Trace
+from .._step.call import StepCall, call_in_context
+from .._step.examples import ExampleCounter
+from .._step.pieces import Cutter
+from .._step.prepared import Preparer
+from .._step.results import interpret
+from .rounds import in_rounds
 from .rows import rows
 from .score import Rows, score
 from .scored_weights import ScoredWeights
 
 log = logging.getLogger("hookloop")
 
-Take = Callable[[Step, Any, float], Sums]
-
-_ROUND = 16  # batches between two agreements of the ranks on whether to go on
-
-
-def _collector(found: Rows) -> Take:
-    def take(step: Step, result: Any, weight: float) -> Sums:
-        if result is not None:
-            found.extend(rows(result, step.batch))
-        return Sums()
-
-    return take
-
 
 class Evaluator:
+    """Runs the recipe's `step` and `forward` over a set of batches, in eval mode and without gradients."""
+
     def __init__(
         self,
         run: Run,
-        plugins: Plugins,
+        hooks: Hooks,
         ranks: Ranks,
-        gradients: Gradients,
-        keep_rows: Callable[[str, Rows], None],
+        live: RunState,
+        preparer: Preparer,
+        scored: ScoredWeights,
+        keep_rows: Callable[[str, Rows], None] | None,
+        traced: Trace,
     ) -> None:
-        self._run, self._plugins, self._ranks, self._gradients = run, plugins, ranks, gradients
-        self._keep_rows = keep_rows
-        self.scored = ScoredWeights(run, plugins)
-        self._move = mover(run.device)
+        self._run, self._hooks, self._ranks = run, hooks, ranks
+        self._requests, self._iterating = live.requests, live.iterating
+        self._preparer, self._scored, self._keep_rows = preparer, scored, keep_rows
+        self._score = traced("scoring", "(recipe)", score)
         self._seen: WeakSet[Any] = WeakSet()
 
-    def evaluate(self, data: Iterable[Any], name: str | None = None) -> dict[str, float] | None:
-        """All ranks' means and scores. A set with a `name` is part of training, and a stop gives None."""
+    def evaluate(self, data: Iterable[Any], name: str | None = None, scored: bool = True) -> dict[str, float]:
+        """All ranks' means and scores. A set with a `name` is part of training, and may raise `Stopped`."""
         run, sums, count = self._run, Sums(), 0
-        found: Rows | None = [] if run.recipe.score else None
-        size = _ROUND if run.world_size > 1 else 1
-
-        def take(step: Step, result: Any, weight: float) -> Sums:
-            return Sums() if result is None else interpret(result, run._warn_once, weight)[1]
-
+        found: Rows | None = [] if run.recipe.score and scored else None
+        examples = ExampleCounter(self._ranks)
         self._warn_of_uneven_sampler(getattr(data, "sampler", None))
         with rng.undisturbed(run.device, data if name else None):
             if name:
                 set_epoch(data, run.epoch)
-            with self.scored.applied(), self._evaluating(data, self._ranks.gather(length(data))):
-                batches = one_pass(iter(data))
-                for first in itertools.count(0, size):
-                    for batch in itertools.islice(batches, size):
-                        sums.include(self._step("eval", count, batch, run.recipe.step, take, found))
+            lengths = tuple(self._ranks.gather(length(data)))
+            with self._scored.applied(), self._evaluating(Pass(name, data, lengths)):
+                for batch, counts in in_rounds(
+                    one_pass(iter(data)),
+                    self._ranks,
+                    stop=lambda: bool(name) and self._requests.stop,
+                    idle=lambda: examples.decide([]),
+                ):
+                    metrics, own, results = self._evaluate_batch(count, batch, examples, found is not None)
+                    if counts:
+                        self._hooks.report(run=run, event=Event("step", "eval", metrics))
+                        sums.include(own)
                         count += 1
-                    states = self._ranks.gather((count == first + size, run._stopping))
-                    if not any(more for more, _ in states):
-                        break
-                    if name and any(stop for _, stop in states):
-                        return None
+                    if counts and found is not None:
+                        found += results
         means = self._means(sums, count, name)
         return means if found is None else means | self._scores(found, data, name, means)
 
-    def _scores(self, found: Rows, data: Any, name: str | None, means: dict[str, float]) -> dict[str, float]:
-        def keep(whole: Rows) -> None:
-            if name:
-                self._keep_rows(name, whole)
+    def _evaluate_batch(
+        self, index: int, batch: Any, examples: ExampleCounter, with_rows: bool
+    ) -> tuple[Metrics, Sums, Rows]:
+        """The batch also goes through `forward` if `with_rows`, so that a score reads the data only once."""
+        step, sums, found = Step("eval", index, batch, notes := StepLog(), self._run), Sums(), Rows()
+        try:
+            prepared = self._preparer.prepare(step, notes, examples)
+            if with_rows:
+                found = self._rows(replace(step, mode="forward", batch=_copied(step.batch)))
+            for call in self._preparer.calls(prepared, []):
+                sums.include(self._sums(call.step, notes, call.examples))
+        except Exception as error:
+            note_batch(error, self._run, step)
+            raise
+        return Metrics(sums, notes.values, "eval"), sums, found
 
+    def _sums(self, step: Step, notes: StepLog, examples: float) -> Sums:
+        def measure(part: Step, share: float) -> Sums:
+            sums = Sums()
+            for turn, result in StepCall(self._run, self._hooks, part, notes).all_turns():
+                if result is not None:
+                    sums.include(interpret(self._run, result, examples * share).sums.of_turn(turn))
+            return sums
+
+        whole = Sums()
+        for part in self._in_halves(measure, step):
+            whole.include(part)
+        return whole
+
+    def _rows(self, step: Step) -> Rows:
+        def compute(part: Step, share: float) -> Rows:
+            assert self._run.recipe.forward
+            result = call_in_context(self._run.recipe.forward, self._run, self._hooks, part)
+            return [] if result is None else rows(result, part.batch)
+
+        return [row for part in self._in_halves(compute, step) for row in part]
+
+    def _in_halves(self, function: Callable[[Step, float], Any], step: Step, share: float = 1) -> list[Any]:
+        """The function's result for the batch, or for its halves, and theirs, as long as memory runs out."""
+        batch = _copied(step.batch)
+        try:
+            return [function(step, share)]
+        except Exception as error:
+            if not is_out_of_memory(error):
+                raise
+            traceback.clear_frames(error.__traceback__)  # which frees the memory of the attempt
+            failure = error
+        halves = Cutter(self._run, self._hooks, replace(step, batch=batch)).halves(failure)
+        log.warning("out of memory in %s: splitting %s", place(self._run, step), describe(step.batch))
+        return [each for half, part in halves for each in self._in_halves(function, half, share * part)]
+
+    def _scores(self, found: Rows, data: Any, name: str | None, means: dict[str, float]) -> dict[str, float]:
         with rng.undisturbed(self._run.device):
-            scores = score(self._run, self._ranks, found, data, keep)
+            scores: dict[str, float] = self._score(self._run, self._ranks, found, data, name, self._keep_rows)
         for key in scores.keys() & means.keys():
             raise EngineError(f"score and step both give {key!r}; rename one of them")
         return scores
@@ -127,96 +171,49 @@ class Evaluator:
             )
         return means
 
-    def forward(self, data: Iterable[Any], function: Callable[[Any, Any], Any]) -> Iterator[dict[str, Any]]:
-        """One dict per sequence. The caller's code runs between batches, in its own modes and streams."""
-        run, ready = self._run, Rows()
-        take = _collector(ready)
-        streams = rng.capture(run.device)
-        lengths = [length(data)] * run.world_size  # ranks do not wait for each other here
+    def forward(self, data: Iterable[Any]) -> Iterator[dict[str, Any]]:
+        """One dict for each sequence. The caller's code runs between batches, in its own modes."""
+        run, streams = self._run, rng.capture(self._run.device)
+        own = Pass(None, data, (length(data),) * run.world_size)  # ranks do not wait for each other here
         batches = enumerate(itertools.chain.from_iterable([data]))  # calls `iter` at the first `next`
-        with self.scored.applied():
+        with self._scored.applied():
             while True:
-                self.scored.enter()  # the caller may have trained in between
-                with rng.undisturbed(run.device), self._evaluating(data, lengths):
+                self._scored.enter()  # the caller may have trained in between
+                with rng.undisturbed(run.device), self._evaluating(own):
                     rng.restore(streams, run.device)
                     if (numbered := next(batches, None)) is None:
                         self._ranks.wait()  # the others' batches need this rank's shards
                         return
-                    self._step("forward", *numbered, function, take)
+                    ready = self._forward_batch(*numbered)
                     streams = rng.capture(run.device)
                 try:
                     yield from ready
                 except GeneratorExit:
                     self._ranks.wait()
                     raise
-                ready.clear()
+
+    def _forward_batch(self, index: int, batch: Any) -> Rows:
+        step = Step("forward", index, batch, notes := StepLog(), self._run)
+        try:
+            found = self._rows(self._preparer.prepare(step, notes, None).step)
+        except Exception as error:
+            note_batch(error, self._run, step)
+            raise
+        metrics = Metrics(Sums(), notes.values, "forward")
+        self._hooks.report(run=self._run, event=Event("step", "forward", metrics))
+        return found
 
     @contextmanager
-    def _evaluating(self, data: Any, lengths: list[int | None]) -> Iterator[None]:
-        run = self._run
-        before = run.data, run.data_lengths
-        run.data, run.data_lengths = data, lengths
+    def _evaluating(self, own: Pass) -> Iterator[None]:
+        before, self._iterating.now = self._iterating.now, own
         try:
-            # Tensors cached under inference_mode would break training.
-            with restoring_modes(run.model), torch.no_grad():
-                run.model.eval()
+            with restoring_modes(self._run.model), torch.no_grad():  # inference mode's tensors break training
+                self._run.model.eval()
                 yield
         finally:
-            run.data, run.data_lengths = before
+            self._iterating.now = before
 
-    def _step(
-        self, mode: Mode, index: int, batch: Any, function: Any, take: Take, found: Rows | None = None
-    ) -> Sums:
-        """With `found`, the batch also goes through `forward`, so that a score reads the data only once."""
-        run, plugins = self._run, self._plugins
-        step = Step(mode, index, batch, notes := StepLog(self._gradients.norm))
-        try:
-            sums, pieces = Sums(), self._pieces(step)
-            if found is not None:  # either function may pop from its batch
-                twin = replace(step, mode="forward", batch=map_leaves(lambda leaf: leaf, step.batch))
-                self._call_or_split(run.recipe.forward, twin, _collector(found), 1)
-            for piece, weight in pieces:
-                sums.include(self._call_or_split(function, piece, take, weight))
-        except Exception as error:
-            note_batch(error, run, step)
-            raise
-        if plugins.report:
-            plugins.report(run=run, event=Event("step", mode, Metrics(sums, notes.values, mode)))
-        return sums
 
-    def _pieces(self, step: Step) -> Iterator[tuple[Step, float]]:
-        """The batch after `pre_step`, or what a plugin cuts it into, each with its share of the sequences."""
-        run, plugins = self._run, self._plugins
-        if step.mode == "eval" and plugins.split_batch:
-            from .._step.pieces import Cutter
-
-            cutter = Cutter.after_pre_step(run, plugins, step)
-            if plan := cutter.plan([]):
-                return ((replace(step, batch=batch), weight) for batch, weight in map(cutter.cut, plan))
-        else:
-            step.batch = self._move(step.batch)
-            if plugins.pre_step:
-                plugins.pre_step(run=run, step=step)
-        return iter([(step, 1)])
-
-    def _call_or_split(self, function: Any, step: Step, take: Take, weight: float) -> Sums:
-        run, plugins, sums = self._run, self._plugins, Sums()
-        batch = map_leaves(lambda leaf: leaf, step.batch)  # the function may pop from its own
-        try:
-            if step.mode == "eval":
-                for turn, result in StepCall(run, plugins, step).all_turns():
-                    sums.include(take(step, result, weight).of_turn(turn))
-                return sums
-            return take(step, call_in_context(function, run, plugins, step), weight)
-        except Exception as error:
-            if not is_out_of_memory(error):
-                raise
-            traceback.clear_frames(error.__traceback__)  # which frees the memory of the attempt
-            failure = error
-        from .._step.pieces import Cutter
-
-        halves, sums = Cutter(run, plugins, replace(step, batch=batch)).halves(failure), Sums()
-        log.warning("out of memory in %s: splitting %s", place(run, step), describe(step.batch))
-        for half, share in halves:
-            sums.include(self._call_or_split(function, half, take, weight * share))
-        return sums
+def _copied(batch: Any) -> Any:
+    """The batch in new containers, since the recipe's functions may pop from theirs."""
+    return map_leaves(lambda leaf: leaf, batch)

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
+from .._api.recipe import score_takes_name
 from .._api.run import Run
 from .._base.containers import describe
 from .._base.errors import EngineError
@@ -18,7 +19,9 @@ from .gather import on_first_rank
 Rows = list[dict[str, Any]]
 
 
-def score(run: Run, ranks: Ranks, rows: Rows, data: Any, keep: Callable[[Rows], None]) -> dict[str, float]:
+def score(
+    run: Run, ranks: Ranks, rows: Rows, data: Any, name: str | None, keep: Callable[[str, Rows], None] | None
+) -> dict[str, float]:
     """Each rank gives its rows, and all get the scores. Only the first calls `keep` and the recipe."""
     if ranks.world_size > 1:
         rows = list(on_first_rank(rows, data, ranks))
@@ -27,13 +30,16 @@ def score(run: Run, ranks: Ranks, rows: Rows, data: Any, keep: Callable[[Rows], 
 
     def compute() -> dict[str, float]:
         assert run.recipe.score
-        keep(rows)  # first, so that they can be read if the score fails on them
-        try:
-            result = run.recipe.score(rows)
-        except Exception as error:
-            error.add_note(
-                f"In the recipe's score, of {len(rows)} rows with the keys {list(rows[0]) if rows else []}."
+        if not rows:
+            raise EngineError(
+                "forward gave None for every batch, so there are no rows for the recipe's score"
             )
+        if keep and name:  # first, so that they can be read if the score fails on them
+            keep(name, rows)
+        try:
+            result = run.recipe.score(rows, *[name] * score_takes_name(run.recipe.score))
+        except Exception as error:
+            error.add_note(f"In the recipe's score, of {len(rows)} rows with the keys {list(rows[0])}.")
             raise
         if not isinstance(result, Mapping):
             raise EngineError(f'score must return a mapping such as {{"wer": 0.1}}, not {describe(result)}')

@@ -12,20 +12,21 @@ from .._base.errors import EngineError
 from .._base.shards import local_shard
 from .._optim.gradients import parameters_of
 from .._optim.modes import has_modes
-from .._plugins.manager import Plugins
+from .._plugins.manager import Hooks
+from .origin import WeightsOrigin
 
 
 class ScoredWeights:
-    def __init__(self, run: Run, plugins: Plugins) -> None:
-        self._run, self._plugins = run, plugins
+    """Swaps the weights to score into the model, and the trained ones back."""
+
+    def __init__(self, run: Run, hooks: Hooks, origin: WeightsOrigin) -> None:
+        self._run, self._hooks, self._origin = run, hooks, origin
         self._stack: ExitStack | None = None
         self._swapped = False
-        self._loaded = False
-        """Whether a checkpoint has put the scored weights themselves into the model."""
 
     @contextmanager
     def applied(self) -> Iterator[bool]:
-        """Gives whether anything may have swapped weights."""
+        """A context with the scored weights. It gives whether they may differ from the trained ones."""
         if self._stack is not None:
             yield self._swapped
             return
@@ -38,15 +39,18 @@ class ScoredWeights:
     def enter(self) -> None:
         if self._stack is not None:
             return
-        run, hook = self._run, None if self._loaded else self._plugins.eval_ctx
-        optimizers = [each for each in run.optimizers if _is_training(each) and not self._loaded]
-        self._stack, self._swapped = ExitStack(), bool(optimizers)
-        if not optimizers and not hook:
+        run, loaded = self._run, self._origin.loaded
+        self._stack, self._swapped = ExitStack(), False
+        if loaded and loaded.is_scored:  # a checkpoint has put the scored weights themselves into the model
             return
-        with rng.undisturbed(run.device):  # saves come by the clock too
+        optimizers = list(filter(_is_training, run.optimizers))
+        if not optimizers and "eval_ctx" not in self._hooks.implemented:
+            return
+        self._swapped = bool(optimizers)
+        with rng.undisturbed(run.device):  # a save may come at any time, and must not change what is drawn
             for optimizer in optimizers:
                 self._stack.enter_context(_in_eval_mode(optimizer))
-            for context in hook(run=run) if hook else ():
+            for context in self._hooks.eval_ctx(run=run):
                 if not hasattr(context, "__enter__"):
                     raise EngineError(
                         f"a plugin's eval_ctx returned {context!r}, which is not a context manager"
@@ -55,13 +59,14 @@ class ScoredWeights:
                 self._swapped = True
 
     def leave(self) -> None:
-        """Also for a pass of `forward` that its caller has left waiting. It enters again if it goes on."""
+        """Put the trained weights back. An unfinished pass of `forward` enters again if it goes on."""
         stack, self._stack = self._stack, None
         if stack is not None:
             stack.close()
 
     @contextmanager
     def suspended(self) -> Iterator[None]:
+        """A context with the trained weights."""
         entered = self._stack is not None
         self.leave()
         try:
@@ -69,11 +74,6 @@ class ScoredWeights:
         finally:
             if entered:
                 self.enter()
-
-    def forget(self, *, loaded: bool = False) -> None:
-        """Other weights are about to be loaded."""
-        self.leave()
-        self._loaded = loaded
 
 
 def _is_training(optimizer: Any) -> bool:

@@ -1,1 +1,1 @@
-"""The training loop: `update.py` is one update, and `epochs.py` all that surrounds it."""
+"""The training loop: `update.py` is one update, and `epochs.py` is all that surrounds it."""

@@ -1,192 +1,136 @@
-"""Epochs: updates, with evaluations, saves and stops between them."""
+"""The training loop: epochs of updates, with evaluations, saves and stops between them."""
 
 from __future__ import annotations
 
-import logging
-import math
-from collections.abc import Callable
-from typing import Any, Literal
+from collections.abc import Callable, Generator
+from dataclasses import dataclass
+from typing import Any
 
-from .._api.failures import note_position
-from .._api.metrics import Sums, is_loss
-from .._api.recipe import eval_sets, last_epoch
 from .._api.run import Event, Run
-from .._base.errors import EngineError
-from .._base.ranks import Ranks
+from .._api.run_state import Counters, Requests, Stopped
 from .._feed.batch_source import BatchSource
+from .._inference.validation import Validation
 from .._nonfinite.check import NonfiniteCheck
-from .._optim.gradients import Gradients
 from .._optim.schedule import Schedule
-from .._plugins.manager import Plugins
-from .position import Position
-from .seams import CheckpointStore, Snapshot, Strategy
+from .._plugins.manager import Hooks
+from .._step.examples import ExampleCounter
+from .epoch_state import EpochState
+from .seams import CheckpointStore, Decision, Strategy
 from .update import Update
+from .window import Window, WindowResult
 
-log = logging.getLogger("hookloop")
 
-
+@dataclass
 class Loop:
-    def __init__(
-        self,
-        run: Run,
-        plugins: Plugins,
-        ranks: Ranks,
-        *,
-        strategy: Strategy,
-        store: CheckpointStore,
-        source: BatchSource,
-        gradients: Gradients,
-        schedule: Schedule,
-        set_accumulate: Callable[[int], None],
-        evaluate: Callable[[Any, str], dict[str, float] | None],
-    ) -> None:
-        self._run, self._plugins, self._ranks, self._evaluate_set = run, plugins, ranks, evaluate
-        self._strategy, self._store, self._source, self._schedule = strategy, store, source, schedule
-        self._nonfinite = NonfiniteCheck(run, plugins, ranks, gradients)
-        self._update = Update(run, plugins, strategy, gradients, self._nonfinite, schedule)
-        self._position, self._set_accumulate = Position(), set_accumulate
-        self._unseen_monitor = run.recipe.monitor
-        self._limits = run.recipe.epochs, run.recipe.max_updates
+    """Runs epochs until the recipe is done or a stop is requested. All ranks take every step together."""
 
-    def train(self, snapshot: Snapshot) -> None:
-        """Run epochs until the recipe is done or someone asks for a stop."""
-        self._nonfinite.start()
-        self._strategy.start()
+    run: Run
+    counters: Counters
+    requests: Requests
+    epoch: EpochState
+    hooks: Hooks
+    strategy: Strategy
+    store: CheckpointStore
+    source: BatchSource
+    examples: ExampleCounter
+    make_window: Callable[[list[Any], int], Window]
+    update: Update
+    nonfinite: NonfiniteCheck
+    schedule: Schedule
+    validation: Validation
+
+    def steps(self) -> Generator[Event]:
+        """Train, and yield each window's event."""
         try:
-            while not self.done:
-                if self._stop_requested() or not self._run_epoch(snapshot):
-                    self._store.save(snapshot)
-                    break
-        except BaseException as error:
-            note_position(error, self._run)
-            self._source.suspend(failed=True)
-            raise
-        self._source.suspend(failed=False)
+            while not self.epoch.run_is_done:
+                self._stop_if_requested()
+                self._open_epoch()
+                self._evaluate_and_save(save=False)  # a stop may have come before an evaluation that was due
+                while not self.epoch.has_all_updates and (event := self._train_window()):
+                    yield event
+                    self._between_windows()
+                self._close_epoch()
+        except Stopped:
+            self.store.save()
 
-    def _run_epoch(self, snapshot: Snapshot) -> bool:
-        """Run one epoch, or the rest of one. False when a stop cuts it short."""
-        if not self._open_epoch():
-            return False
-        if not self._evaluate_and_save(snapshot, save=False):  # a stop may have left an evaluation owing
-            return False
-        while not self._has_all_updates():
-            if not self._update(self._source, self._position):
-                self._source.require_batches()
-                return self._close_epoch("done", snapshot)
-            due = self._store.is_due(self._position.windows)
-            stop, save = self._strategy.end_window(self._run._stopping, due)
-            self._schedule.advance()
-            if stop or not self._evaluate_and_save(snapshot, save):
-                return False
-        return self._close_epoch("cut", snapshot)
-
-    def _open_epoch(self) -> bool:
-        run, position = self._run, self._position
-        if not self._source.prepare(run.epoch + (position.epoch == "done")):
-            return False
-        self._set_accumulate(run.epoch + (position.epoch == "done"))
-        if position.epoch in ("open", "cut"):
-            if not self._source.resume():
-                return False
-            if position.epoch == "cut":
-                position.history.pop()  # it is reported again when it ends
-            if self._source.under_way:
-                self._schedule.advance()
-            else:
-                self._schedule.start_epoch()
+    def _open_epoch(self) -> None:
+        """Begin the next epoch, or go back to the place in the one that a stop has interrupted."""
+        number = self.counters.epoch + (self.epoch.phase == "done")
+        self.source.prepare(number)
+        if resumed := self.epoch.is_under_way:
+            self.source.resume()
         else:
-            if position.epoch == "done":
-                run.epoch += 1
-            position.epoch, position.sums = "new", Sums()
-            self._schedule.start_epoch()
-            self._source.start()
-        position.epoch = "open"
-        return True
+            self.counters.epoch = number
+            self.epoch.clear()
+            self.examples.start_pass()
+        if resumed and self.source.under_way:
+            self.schedule.advance()
+        else:
+            self.schedule.start_epoch()
+        if not resumed:
+            self.source.start()
+        self.epoch.open()
 
-    def _evaluate_and_save(self, snapshot: Snapshot, save: bool) -> bool:
-        """What is due between two windows. False for a stop."""
-        position, every = self._position, self._run.recipe.eval_every
-        if not every or position.windows % every or position.evaluated_at == position.windows:
-            if save:
-                self._store.save(snapshot)
-            return True
-        if not self._evaluate(snapshot):
-            return False
-        if save or self._store.is_best(self._run.global_train_step, position.scores):
-            self._store.save(snapshot, position.scores)
-        return not self._stop_requested()
+    def _train_window(self) -> Event | None:
+        """Make one update and report it. Returns None when the epoch has no batches left."""
+        window = self.counters.window = self.make_window(self.source.take(), self.source.index)
+        try:
+            self.update(window)
+        except BaseException:
+            if (result := window.result()).learnt:  # the weights have changed, so it must not be run again
+                self._commit(result)
+            raise
+        finally:
+            self.counters.window = None
+        self._commit(result := window.result())
+        if not result.batches_on_all_ranks:
+            self.source.require_batches()
+            return None
+        self.hooks.report(run=self.run, event=result.event)
+        if result.skips:
+            self.nonfinite.report_skips(window.steps, window.turns)
+        return result.event
 
-    def _close_epoch(self, state: Literal["cut", "done"], snapshot: Snapshot) -> bool:
-        run, position = self._run, self._position
-        if position.evaluated_at < position.windows and not self._evaluate(snapshot):
-            return False
-        means = position.sums.means("train/")
-        if not any(map(is_loss, means)) and not self._nonfinite.skips_in_a_row:
-            problem = f"epoch {run.epoch} had nothing to learn from: each step gave None or a count of 0"
-            if run.epochs is None:
-                raise EngineError(f"{problem}, so max_updates would never be reached")
-            log.warning("%s. Does the step function lack a `return`?", problem)
-        record = {"epoch": run.epoch, **means, **position.scores}
-        position.history.append(record)
-        position.epoch = state
-        if state == "done":
-            self._schedule.end_epoch(position.scores)
-        if self._plugins.report:
-            self._plugins.report(run=run, event=Event("epoch", "train", dict(record)))
-        self._store.save(snapshot, record)
-        return True
+    def _commit(self, result: WindowResult) -> None:
+        self.source.advance(result.batches)
+        if result.batches_on_all_ranks:
+            self.counters.global_train_step += result.batches_on_all_ranks
+            self.counters.updates += bool(result.learnt)
+            self.counters.skipped += result.skips
+            self.epoch.add(result)
 
-    def _evaluate(self, snapshot: Snapshot) -> bool:
-        """Evaluate every set. False when a stop cuts that short; a resume then starts it again."""
-        scores: dict[str, float] = {}
-        sets = eval_sets(self._run.recipe)
-        for name, data in sets.items():
-            means = self._evaluate_set(data, name)
-            if means is None:
-                return False
-            scores |= {f"{name}/{key}": value for key, value in means.items()}
-        if sets and self._unseen_monitor and self._unseen_monitor not in scores:
-            self._store.save(snapshot)  # so that a misspelling costs no training
-            raise EngineError(f"monitor is {self._unseen_monitor!r}, and evaluation gave {', '.join(scores)}")
-        self._unseen_monitor = None
-        self._position.scores, self._position.evaluated_at = scores, self._position.windows
-        self._schedule.evaluated(scores)
-        if sets and self._plugins.report:
-            self._plugins.report(run=self._run, event=Event("eval", "eval", dict(scores)))
-        return True
+    def _between_windows(self) -> None:
+        asked, self.requests.save = self.requests.save, False
+        decision = self.agree(save=self.store.is_due(self.epoch.windows) or asked)
+        self.schedule.advance()
+        if decision.stop:
+            raise Stopped
+        self._evaluate_and_save(decision.save)
 
-    def _stop_requested(self) -> bool:
-        return any(self._ranks.gather(self._run._stopping))
+    def agree(self, save: bool = False) -> Decision:
+        """Settle with the other ranks whether to stop, whether to save, and how far the epoch has got."""
+        decision = self.strategy.decide(Decision(self.requests.stop, save, self.run.epoch_continuous))
+        self.run.epoch_continuous = decision.epoch_continuous
+        return decision
 
-    def _has_all_updates(self) -> bool:
-        return self._run.updates >= (self._run.recipe.max_updates or math.inf)
+    def _evaluate_and_save(self, save: bool) -> None:
+        """Evaluate if `eval_every` says so. Save if `save` says so, or if the scores are among the best."""
+        if self.validation.is_due(self.epoch.windows):
+            scores = self.validation.evaluate(self.epoch.windows, is_last=self.epoch.has_all_updates)
+            if save or self.store.is_best(self.run.global_train_step, scores):
+                self.store.save(scores)
+            self._stop_if_requested()
+        elif save:
+            self.store.save()
 
-    @property
-    def done(self) -> bool:
-        run, state = self._run, self._position.epoch
-        if self._limits != (limits := (run.recipe.epochs, run.recipe.max_updates)):
-            self._limits, run.epochs = limits, last_epoch(run.recipe)
-        if state not in ("cut", "done"):
-            return False
-        beyond = run.epochs is not None and run.epoch + (state == "done") > run.epochs
-        return beyond or self._has_all_updates()
+    def _close_epoch(self) -> None:
+        scores = self.validation.evaluate(self.epoch.windows, is_last=self.epoch.is_last)
+        record = self.epoch.close(scores)
+        if self.epoch.phase == "done":
+            self.schedule.end_epoch(scores)
+        self.hooks.report(run=self.run, event=Event("epoch", "train", dict(record)))
+        self.store.save(record)
 
-    @property
-    def history(self) -> list[dict[str, Any]]:
-        return self._position.history
-
-    def restart_epoch(self) -> bool:
-        """For when the place in the data is lost. False if no epoch was under way."""
-        if self._position.epoch not in ("open", "cut") or self.done:
-            return False
-        if self._position.epoch == "cut":
-            self._position.history.pop()
-        self._position.epoch = "new"
-        return True
-
-    def state_dict(self) -> dict[str, Any]:
-        return self._position.state_dict() | self._schedule.state_dict() | self._nonfinite.state_dict()
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        for part in (self._position, self._schedule, self._nonfinite):
-            part.load_state_dict(state)
+    def _stop_if_requested(self) -> None:
+        if self.agree().stop:
+            raise Stopped

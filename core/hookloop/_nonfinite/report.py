@@ -11,9 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._api.metrics import interpret
 from .._api.run import Run, Step
-from .._api.step_log import Skip
+from .._api.step_log import Skip, StepLog
 from .._base import rng
 from .._base.atomic import replacing
 from .._base.containers import leaves, listing, named_parts, seq_tags
@@ -22,17 +21,20 @@ from .._base.numbers import read
 from .._base.ranks import Ranks
 from .._base.shards import is_sharded, local_shard
 from .._base.state_dicts import on_cpu, plain_state
-from .._plugins.manager import Plugins
-from .._step.step_function import StepCall
+from .._base.torch_private import is_wrapper
+from .._plugins.manager import Hooks
+from .._step.call import StepCall
+from .._step.results import interpret
+from .weights import can_be_checked
 
 log = logging.getLogger("hookloop")
 
 
-def warn(run: Run, ranks: Ranks, skips: list[Skip], steps: list[Step]) -> None:
-    """Only a non-finite value is sure to have been seen by all ranks, so that they can tell their tags."""
+def warn(run: Run, ranks: Ranks, skips: list[Skip], steps: list[Step], spoiled: list[Step]) -> None:
+    """Log the skips. Only of a non-finite value are all ranks sure to know, and can name their batches."""
     where = f"epoch {run.epoch}, step {run.global_train_step}"
     if any(skip.nonfinite for skip in skips):
-        where = _where(run, ranks, steps)
+        where = _where(run, ranks, steps, spoiled)
         _require_sound_parameters(run.model, ranks, f"a non-finite value in {where}")
     for skip in skips:
         log.log(
@@ -41,24 +43,42 @@ def warn(run: Run, ranks: Ranks, skips: list[Skip], steps: list[Step]) -> None:
 
 
 def explain(
-    run: Run, plugins: Plugins, ranks: Ranks, skip: Skip, steps: list[Step], streams: dict[str, Any] | None
+    run: Run,
+    hooks: Hooks,
+    ranks: Ranks,
+    skip: Skip,
+    steps: list[Step],
+    spoiled: list[Step],
+    streams: dict[str, Any] | None,
 ) -> str:
     """The message with which a run stops."""
-    head = f"{skip} in {_where(run, ranks, steps)}"
-    findings = ranks.gather(_find_cause(run, plugins, steps, streams))
+    head = f"{skip} in {_where(run, ranks, steps, spoiled)}"
+    findings = ranks.gather(_find_cause(run, hooks, steps, streams))
     return "\n".join([head, *(line for part in findings for line in part)])
 
 
-def _where(run: Run, ranks: Ranks, steps: list[Step]) -> str:
-    mine = [tag for step in steps for tag in seq_tags(step.batch)]
-    tags = [tag for part in ranks.gather(mine) for tag in part]
-    return f"epoch {run.epoch}, step {run.global_train_step}" + f", seq_tag {listing(tags)}" * bool(tags)
+def _where(run: Run, ranks: Ranks, steps: list[Step], spoiled: list[Step]) -> str:
+    """The batches whose loss was not finite, with their tags. If only a gradient was, the whole window's."""
+    parts = ranks.gather([_names(run, each) for each in (spoiled, steps)])
+    part = 0 if any(numbers for (numbers, _), _ in parts) else 1
+    numbers, tags = ([name for each in parts for name in each[part][kind]] for kind in (0, 1))
+    batches = f", batch {' and '.join(numbers)}" * (part == 0)
+    return f"epoch {run.epoch}, step {run.global_train_step}{batches}" + f", seq_tag {listing(tags)}" * bool(
+        tags
+    )
+
+
+def _names(run: Run, steps: list[Step]) -> tuple[list[str], list[Any]]:
+    rank = f" of rank {run.rank}" * (run.world_size > 1)
+    batches = {id(step.batch): step.batch for step in steps}.values()  # a batch may come in several turns
+    numbers = dict.fromkeys(f"{step.index + 1}{rank}" for step in steps)
+    return list(numbers), [tag for batch in batches for tag in seq_tags(batch)]
 
 
 def _require_sound_parameters(model: nn.Module, ranks: Ranks, message: str) -> None:
     """Only buffers are rolled back. A copy of the frozen parameters would double a pretrained model."""
     frozen = {name: p for name, p in model.named_parameters() if not p.requires_grad}
-    frozen = {name: p for name, p in frozen.items() if p.is_floating_point() and not nn.parameter.is_lazy(p)}
+    frozen = {name: p for name, p in frozen.items() if can_be_checked(p)}
     verdicts = read([local_shard(parameter)[0].isnan().any() for parameter in frozen.values()])
     mine = [name for name, spoiled in zip(frozen, verdicts, strict=True) if spoiled]
     if spoiled := [name for part in ranks.gather(mine) for name in part]:
@@ -68,10 +88,10 @@ def _require_sound_parameters(model: nn.Module, ranks: Ranks, message: str) -> N
         )
 
 
-def _find_cause(run: Run, plugins: Plugins, steps: list[Step], streams: dict[str, Any] | None) -> list[str]:
+def _find_cause(run: Run, hooks: Hooks, steps: list[Step], streams: dict[str, Any] | None) -> list[str]:
     """Lines for the error message. Failing here must not hide the error itself."""
     lines: list[str] = []
-    for action in (partial(_save, run, steps), partial(_find_nonfinite_module, run, plugins, steps, streams)):
+    for action in (partial(_save, run, steps), partial(_find_nonfinite_module, run, hooks, steps, streams)):
         try:
             lines += action() if steps else []
         except Exception as error:
@@ -106,20 +126,23 @@ def _plain(node: Any) -> Any:
 
 def _finite(value: Any) -> bool:
     tensors = [leaf for leaf in leaves(value) if isinstance(leaf, Tensor) and leaf.layout == torch.strided]
+    tensors = [each for each in tensors if is_sharded(each) or not is_wrapper(each)]
     return all(local_shard(tensor)[0].isfinite().all() for tensor in tensors)
 
 
 def _find_nonfinite_module(
-    run: Run, plugins: Plugins, steps: list[Step], streams: dict[str, Any] | None
+    run: Run, hooks: Hooks, steps: list[Step], streams: dict[str, Any] | None
 ) -> list[str]:
     lines = [] if _finite([step.batch for step in steps]) else ["The batch itself has non-finite values."]
     with rng.undisturbed(run.device), _watching(run.model) as culprits:
         if streams:
             rng.restore(streams, run.device)  # the same dropout as the first time
-        results = [result for step in steps for _, result in StepCall(run, plugins, step).all_turns()]
+        results = [
+            result for step in steps for _, result in StepCall(run, hooks, step, StepLog()).all_turns()
+        ]
     if culprits:
         return [*lines, f"Replayed, the first module whose output is not finite is {culprits[0]}."]
-    if not _finite([interpret(result, run._warn_once)[0] for result in results if result is not None]):
+    if not _finite([interpret(run, result).loss for result in results if result is not None]):
         return [
             *lines,
             "Replayed, each module's output is finite: look at the step function's own arithmetic.",

@@ -12,21 +12,42 @@ from .._api.run import Run
 from .._base.containers import listing
 from .._base.errors import EngineError
 from .._base.numbers import read
+from .._base.ranks import Ranks
+from .._base.shards import is_sharded, local_shard
+from .._base.torch_private import is_wrapper
 from .._optim.gradients import parameters_of
 
 log = logging.getLogger("hookloop")
 
 
+def can_be_checked(parameter: Tensor) -> bool:
+    """Whether it is dense and has floating-point values. Quantized weights only claim to have them."""
+    if nn.parameter.is_lazy(parameter) or parameter.layout != torch.strided:
+        return False
+    if is_wrapper(parameter) and not parameter.requires_grad and not is_sharded(parameter):
+        return False
+    return (parameter.is_complex() or parameter.is_floating_point()) and parameter.itemsize > 1
+
+
 class WeightCheck:
-    def __init__(self, run: Run) -> None:
-        self._run = run
-        self._meant = self._nonfinite().keys()  # such as a CRF's forbidden transitions
+    """Finds weights that training has made non-finite."""
+
+    def __init__(self, run: Run, ranks: Ranks) -> None:
+        self._run, self._ranks = run, ranks
+        self._meant: set[Tensor] | None = None
+        """The weights that were not finite from the start, such as a CRF's forbidden transitions."""
+
+    def start(self) -> None:
+        if self._meant is None:
+            self._meant = set(self._nonfinite())
 
     def passes(self) -> bool:
-        """Raises where it would be False, unless the recipe ignores non-finite values."""
+        """Whether the weights are finite. Raises if not, unless the recipe ignores non-finite values."""
+        if self._meant is None:  # nothing has been trained
+            return True
         run = self._run
         names = [name for each, name in self._nonfinite().items() if each not in self._meant]
-        if not (names := list(dict.fromkeys(name for each in run._ranks.gather(names) for name in each))):
+        if not (names := list(dict.fromkeys(name for each in self._ranks.gather(names) for name in each))):
             return True
         problem = f"the weights {listing(names, most=5)} are not finite after step {run.global_train_step}"
         if run.recipe.on_nonfinite != "ignore":
@@ -37,15 +58,7 @@ class WeightCheck:
     def _nonfinite(self) -> dict[Tensor, str]:
         names: dict[Tensor, str] = dict.fromkeys(parameters_of(self._run.optimizers), "(outside the model)")
         names |= {each: name for name, each in self._run.model.named_parameters()}
-        dense = [p for p in names if not nn.parameter.is_lazy(p) and p.layout == torch.strided]
-        dense = [p for p in dense if (p.is_complex() or p.is_floating_point()) and p.itemsize > 1]
-        sums = read([self._own(each).sum().abs() for each in dense])  # quick, but a sum may overflow
-        suspects = [each for each, total in zip(dense, sums, strict=True) if not math.isfinite(total)]
-        return {each: names[each] for each in suspects if not self._own(each).isfinite().all()}
-
-    def _own(self, parameter: Tensor) -> Tensor:
-        if not self._run._ranks.sharding:
-            return parameter.detach()
-        from .._base.shards import local_shard
-
-        return local_shard(parameter.detach())[0]
+        own = {each: local_shard(each.detach())[0] for each in names if can_be_checked(each)}
+        sums = read([each.sum().abs() for each in own.values()])  # quick, but a sum may overflow
+        suspects = [each for each, total in zip(own, sums, strict=True) if not math.isfinite(total)]
+        return {each: names[each] for each in suspects if not own[each].isfinite().all()}

@@ -15,6 +15,7 @@ from .._api.run import Run
 from .._base.containers import as_plain, map_tensors
 from .._base.device import has_fused_adamw
 from .._base.errors import EngineError
+from .._base.placement import move_trained
 from .gradients import parameters_of
 from .schedule import require_rate_in_range
 
@@ -52,8 +53,6 @@ def build_optimizers(recipe: Recipe, device: torch.device) -> tuple[list[Optimiz
     for group in [group for optimizer in optimizers for group in optimizer.param_groups]:
         require_rate_in_range(group.get("lr"))
     if outside := [tensor for tensor in parameters_of(optimizers) if tensor.device != device]:
-        from .._base.placement import move_trained
-
         move_trained(outside, device)
     for optimizer in optimizers:
         if optimizer.state and device.type != "cpu":  # made before the model moved; loading moves it too

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from .._api.run import Run
 from .._base.containers import listing
 from .._base.numbers import Number, read
 
@@ -26,23 +27,24 @@ def parameters_of(optimizers: list[Optimizer]) -> list[nn.Parameter]:
 
 
 class Gradients:
-    """It follows a model and optimizers that change in mid-run, at the cost of a glance in each update."""
+    """The gradients of the trained parameters. It follows a model and optimizers that change in mid-run."""
 
-    def __init__(self, model: nn.Module, optimizers: list[Optimizer]) -> None:
-        self._model, self._optimizers = model, optimizers
+    def __init__(self, run: Run) -> None:
+        self._model, self._optimizers, self._names = run.model, run.optimizers, run.optimizer_names
         self._owned: list[nn.Parameter] = []
         self._known: set[nn.Parameter] | None = None
         self._cleared_here: list[nn.Parameter] = []
         self._self_clearing: list[Optimizer] = []
-        self._without_gradient: dict[int | None, int] = {}
-        self._selections: dict[int | None, list[nn.Parameter]] = {}
-        self._selected: int | None = None
+        self._without_gradient: dict[str | None, int] = {}
+        self._selections: dict[str | None, list[nn.Parameter]] = {}
+        self._selected: str | None = None
         self.trained: list[nn.Parameter] = []
-        """Those of the optimizer whose turn it is, or else of all."""
+        """The parameters of the optimizer whose turn it is, or else of all optimizers."""
         self.scans = 0
         """How often the model has been walked for a sign of change."""
 
     def clear(self) -> None:
+        """Set every gradient to None, and select all optimizers again."""
         # A parameter that the model has lost shows by getting no gradient.
         without = [parameter.grad is None for parameter in self._cleared_here].count(True)
         selected, self._selected = self._selected, None
@@ -57,18 +59,30 @@ class Gradients:
         for optimizer in self._self_clearing:
             optimizer.zero_grad()
 
-    def select(self, number: int) -> None:
-        """Until the next `clear`, only this optimizer's parameters count."""
-        if number not in self._selections:
-            own = set(parameters_of([self._optimizers[number]]))
-            self._selections[number] = [parameter for parameter in self._selections[None] if parameter in own]
-        self._selected, self.trained = number, self._selections[number]
+    def select(self, name: str) -> None:
+        """Until the next `clear`, only the parameters of the optimizer of this name count."""
+        self._selected, self.trained = name, self.of_turn(name)
+
+    def of_turn(self, name: str | None) -> list[nn.Parameter]:
+        """The parameters of the optimizer of this name, or with None of all optimizers."""
+        if name is not None and name not in self._selections:
+            own = set(parameters_of([self._optimizers[self._names.index(name)]]))
+            self._selections[name] = [parameter for parameter in self._selections[None] if parameter in own]
+        return self._selections[name]
+
+    @property
+    def optimizers(self) -> list[Optimizer]:
+        """The selected optimizer, or else all of them."""
+        name = self._selected
+        return self._optimizers if name is None else [self._optimizers[self._names.index(name)]]
 
     def drop_unselected(self) -> None:
-        for number, optimizer in enumerate(self._optimizers):
-            if number != self._selected:
-                for parameter in parameters_of([optimizer]):
-                    parameter.grad = None
+        """Free the gradients that a turn's backward pass has left on the other optimizers' parameters."""
+        if self._selected is not None:
+            for parameter in parameters_of(
+                [each for each in self._optimizers if each not in self.optimizers]
+            ):
+                parameter.grad = None
 
     def refresh(self) -> None:
         """Notice parameters that an optimizer has gained or lost, as when a layer is unfrozen."""
@@ -77,6 +91,7 @@ class Gradients:
             self.scan()
 
     def scan(self) -> None:
+        """Walk the model and the optimizers for their present parameters."""
         self.scans += 1
         self._owned = parameters_of(self._optimizers)
         owned, names = set(self._owned), {p: name for name, p in self._model.named_parameters()}
@@ -142,6 +157,13 @@ class Gradients:
             ]
         norm: Tensor = torch.linalg.vector_norm(torch.stack(norms))
         return norm
+
+    def eager_norm(self) -> Number | None:
+        """The norm if it has to be measured as soon as the gradients change, and None if it can wait.
+
+        Sharded ranks measure it together, and a plugin may ask for it on one of them alone.
+        """
+        return None
 
     def huge_norm(self) -> float:
         """The norm when its squares overflow. Infinite only if a gradient itself is not finite."""

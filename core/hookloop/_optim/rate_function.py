@@ -19,9 +19,11 @@ _INPUTS = ("learning_rate", "epoch", "epoch_continuous", "global_train_step", "u
 
 
 class RateFunction(Schedule):
-    def __init__(self, run: Run, function: Callable[..., float]) -> None:
+    def __init__(
+        self, run: Run, function: Callable[..., float], history: Callable[[], list[dict[str, Any]]]
+    ) -> None:
         super().__init__(run)
-        self._function = function
+        self._function, self._history = function, history
         self._named, self._inputs = _inputs(function)
         self._counters: tuple[Any, ...] = ()
         self._served: dict[int, dict[str, Any]] = {}

@@ -52,18 +52,6 @@ class Schedule:
         """Only schedulers count for themselves."""
 
 
-def make_schedule(run: Run) -> Schedule:
-    if run.recipe.schedule:
-        from .rate_function import RateFunction
-
-        return RateFunction(run, run.recipe.schedule)
-    if run.recipe.lr_scheduler:
-        from .schedulers import Schedulers
-
-        return Schedulers(run)
-    return Schedule(run)
-
-
 def require_rate_in_range(rate: object) -> None:
     if isinstance(rate, float | int) and rate > _FLOAT32_MAX:
         raise EngineError(f"the learning rate must be at most {_FLOAT32_MAX:g}, float32's limit, not {rate}")

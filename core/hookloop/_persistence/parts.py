@@ -11,9 +11,11 @@ from typing import Any
 from torch import Tensor
 
 from .._api.run import Run
+from .._api.run_state import Counters
 from .._base.containers import as_plain, map_tensors
 from .._base.errors import EngineError
 from .._base.shards import is_sharded, sharded_like
+from .._loop.seams import Stateful
 from .._optim.gradients import parameters_of
 from .settings import reconcile
 from .structure import Plan, Structure
@@ -142,18 +144,33 @@ def _load_empty(plugin: Any, state: Any) -> None:
         log.warning("plugin %r cannot load the empty state that it saved, and keeps its own", plugin.name)
 
 
-class Counters:
-    """The run's own counters."""
+class CounterStates:
+    """The run's counters."""
 
-    _NAMES = ("epoch", "global_train_step", "updates", "skipped", "epoch_continuous")
+    _NAMES = ("epoch", "global_train_step", "updates", "skipped")
 
-    def __init__(self, run: Run, has_progress: Callable[[], bool]) -> None:
-        self._run, self._has_progress = run, has_progress
+    def __init__(self, run: Run, counters: Counters, has_progress: Callable[[], bool]) -> None:
+        self._run, self._counters, self._has_progress = run, counters, has_progress
 
     def state_dict(self) -> Any:
-        return as_plain({name: getattr(self._run, name) for name in self._NAMES})
+        return as_plain({name: getattr(self._run, name) for name in (*self._NAMES, "epoch_continuous")})
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         for name in self._NAMES:
-            if name != "epoch_continuous" or self._has_progress():  # or it would stand still for ever
-                setattr(self._run, name, state[name])
+            setattr(self._counters, name, state[name])
+        if self._has_progress():  # or it would stand still for ever
+            self._run.epoch_continuous = state["epoch_continuous"]
+
+
+class LoopStates:
+    """The states of the loop's parts, which share one dict of the checkpoint."""
+
+    def __init__(self, parts: list[Stateful]) -> None:
+        self._parts = parts
+
+    def state_dict(self) -> dict[str, Any]:
+        return {key: value for part in self._parts for key, value in part.state_dict().items()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        for part in self._parts:
+            part.load_state_dict(state)

@@ -9,6 +9,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from .._api.run import Run
+from .._api.run_state import Requests
 from .._base.containers import map_tensors
 from .._base.ranks import Ranks
 from .._feed.batch_source import BatchSource
@@ -19,10 +20,16 @@ log = logging.getLogger("hookloop")
 
 class RankStates:
     def __init__(
-        self, run: Run, ranks: Ranks, rng: Stateful, source: BatchSource, restart_epoch: Callable[[], bool]
+        self,
+        run: Run,
+        ranks: Ranks,
+        requests: Requests,
+        rng: Stateful,
+        source: BatchSource,
+        restart_epoch: Callable[[], bool],
     ) -> None:
         self._run, self._ranks, self._rng, self._source = run, ranks, rng, source
-        self._restart_epoch = restart_epoch
+        self._requests, self._restart_epoch = requests, restart_epoch
         self._known: dict[int, Any] = {}
         self._known_at = -1
         """The step at which the other ranks' states were those in `_known`."""
@@ -33,7 +40,7 @@ class RankStates:
     def gather(self) -> dict[int, Any]:
         """Every rank's state. All ranks call this together."""
         states, reasons = zip(*self._ranks.gather((self._own(), self._run.finished)), strict=True)
-        self._run.finished = next(filter(None, reasons), self._run.finished)  # one rank may end the run
+        self._requests.finished = next(filter(None, reasons), self._run.finished)  # one rank may end the run
         self._known = dict(enumerate(states))
         self._known_at = self._run.global_train_step
         return self._known

@@ -17,16 +17,16 @@ from .._base.atomic import remove_leftovers
 from .._base.errors import EngineError, suggest
 from .._base.ranks import Ranks
 from .._base.state_dicts import on_cpu
-from .._loop.seams import CheckpointStore, Snapshot
-from .._plugins.manager import Plugins
+from .._loop.seams import CheckpointStore
+from .._nonfinite.weights import WeightCheck
+from .._plugins.manager import Hooks, Trace
 from . import archive, checkpoints, shard_files
 from .background import BackgroundWriter
 from .frozen import FrozenWeights
 from .index import Index
 from .lock import locked
 from .metrics_file import MetricsFile
-from .rows_file import write_rows
-from .state import require_safe, without_history
+from .state import TrainingState, require_safe, without_history
 
 log = logging.getLogger("hookloop")
 
@@ -34,7 +34,17 @@ log = logging.getLogger("hookloop")
 class RunDirectory(CheckpointStore):
     """Every rank calls these methods, and only the first touches the files."""
 
-    def __init__(self, run: Run, policy: Checkpoints, ranks: Ranks, plugins: Plugins) -> None:
+    def __init__(
+        self,
+        run: Run,
+        policy: Checkpoints,
+        ranks: Ranks,
+        hooks: Hooks,
+        metrics_file: MetricsFile,
+        state: TrainingState,
+        weight_check: WeightCheck,
+        traced: Trace,
+    ) -> None:
         assert run.run_dir is not None
         if run.recipe.monitor and policy.metric in (Checkpoints.metric, run.recipe.monitor):
             if policy.mode not in (Checkpoints.mode, run.recipe.monitor_mode):
@@ -44,43 +54,48 @@ class RunDirectory(CheckpointStore):
                 )
             policy = dataclasses.replace(policy, metric=run.recipe.monitor, mode=run.recipe.monitor_mode)
         self._run, self._path, self._policy, self._ranks = run, run.run_dir, policy, ranks
-        self._plugins = plugins
-        self.metrics_file = MetricsFile(self._path / "metrics.jsonl")
+        self._hooks, self.metrics_file, self._state, self._weight_check = (
+            hooks,
+            metrics_file,
+            state,
+            weight_check,
+        )
+        self._traced_save = traced("saving", "(engine)", self._save)
         self._index = Index(policy)
         self._steps: list[int] = []
         """Those that have a file."""
-        self._frozen: FrozenWeights | None = None
+        self._frozen = (
+            FrozenWeights(run) if not policy.frozen and (ranks.rank == 0 or ranks.sharding) else None
+        )
         self._writer: BackgroundWriter | None = None
         self._saved: object = None
+        """The moment of the checkpoint that was last saved or loaded, with `run.finished` as it was then."""
         self._saved_at = time.monotonic()
         self._warned = False
-        self._begun = self._ended_well = False
-
-    def note_initial_weights(self) -> None:
-        """The model is as the recipe and the plugins make it."""
-        if not self._policy.frozen and self._ranks.rank == 0:
-            self._frozen = FrozenWeights(self._run)
-
-    def distrust_memory(self) -> None:
-        """The model has been given other weights than those that training left."""
-        self._ended_well = False
+        self._has_trained = self._is_training = False
 
     @contextmanager
-    def open(self, position: Snapshot, load: Callable[[dict[str, Any]], None]) -> Iterator[bool]:
-        """Lock the directory, and `load` its newest checkpoint. Gives whether there is one."""
+    def open(self, load: Callable[[dict[str, Any]], None], *, trust_memory: bool) -> Iterator[bool]:
+        """Lock the directory, and `load` its newest checkpoint. Gives whether there is one.
+
+        With `trust_memory`, the checkpoint that this engine has last saved or loaded is not loaded again,
+        which would undo the caller's edits and the work since.
+        """
         with ExitStack() as stack:
-            # What the engine itself has just saved is not loaded, which would undo the caller's edits.
-            own, self._ended_well = _moment(position()) if self._ended_well else None, False
             checkpoint = self._newest(stack)
-            if checkpoint is not None and _moment(checkpoint["position"]) != own:
+            if checkpoint is not None and not (trust_memory and self._is_own(checkpoint)):
                 load(checkpoint)
                 self._index.load_state_dict(checkpoint.get("directory", {}))
-                self._saved = _moment(position()), self._run.finished
+                self._saved = _moment(self._state.position.state_dict()), self._run.finished
             self._steps = self._ranks.on_first(lambda: list(checkpoints.listed(self._path)))
             found = checkpoint is not None
             del checkpoint  # or a second copy of the weights would live as long as the run
             yield found
-            self._ended_well = True
+
+    def _is_own(self, checkpoint: dict[str, Any]) -> bool:
+        position = checkpoint["position"]
+        is_behind = self._state.position.state_dict()["windows"] < position["windows"]
+        return self._saved == (_moment(position), checkpoint.get("finished")) and not is_behind
 
     def announce(self, done: bool) -> None:
         run = self._run
@@ -92,9 +107,6 @@ class RunDirectory(CheckpointStore):
     def has_checkpoint(self) -> bool:
         """Without the lock."""
         return self._ranks.on_first(lambda: bool(checkpoints.listed(self._path)))
-
-    def keep_rows(self, name: str, rows: list[dict[str, Any]]) -> None:
-        write_rows(self._path, name, rows)
 
     def _newest(self, stack: ExitStack) -> dict[str, Any] | None:
         def read() -> dict[str, Any] | None:
@@ -110,9 +122,7 @@ class RunDirectory(CheckpointStore):
             remove_leftovers(self._path / "checkpoints")
             shard_files.remove_orphans(self._path / "checkpoints")
             if (found := checkpoints.newest(self._path, lazily=lazily)) is None:
-                if self._begun:  # this engine has failed before its first save, and goes on from memory
-                    self._index.metrics_bytes = self.metrics_file.flush()
-                else:
+                if not self._has_trained:  # or else this engine goes on from memory, and they are its own
                     self._set_metrics_aside()
                 return None
             for step, path in checkpoints.listed(self._path).items():
@@ -135,20 +145,24 @@ class RunDirectory(CheckpointStore):
     @contextmanager
     def training(self) -> Iterator[None]:
         """Around the loop. Afterwards every checkpoint is on disk."""
-        self._saved_at, self._begun = time.monotonic(), True
+        self._saved_at, self._has_trained = time.monotonic(), True
         self._ranks.on_first(lambda: self.metrics_file.open(self._index.metrics_bytes))
         self._writer = BackgroundWriter() if self._policy.background else None
+        self._is_training = True
         try:
             yield
             self._wait_for_write()
-        except BaseException:
-            self._saved = None  # a write may have failed
+        except BaseException as error:
+            if isinstance(error, Exception):
+                self._saved = None  # a write may have failed
             with suppress(Exception):  # the first error is the one to read
                 self._finish_write()
+            with suppress(Exception):  # the engine may go on from memory
+                self._index.metrics_bytes = self.metrics_file.flush() if self._ranks.rank == 0 else 0
             self._point_to_sound_checkpoint()
             raise
         finally:
-            self._writer = None
+            self._writer, self._is_training = None, False
 
     def is_due(self, windows: int) -> bool:
         if self._poll_write():
@@ -169,11 +183,24 @@ class RunDirectory(CheckpointStore):
     def is_best(self, step: int, scores: dict[str, float]) -> bool:
         return step in self._index.best({step: scores})
 
-    def save(self, snapshot: Snapshot, scores: dict[str, float] | None = None) -> None:
+    def save(self, scores: dict[str, float] | None = None) -> None:
+        self._traced_save(scores)
+
+    def save_now(self) -> Path:
+        """Save even if training has not moved since the last save, and wait until the file is on disk."""
+        self._saved = None
+        self.save()
+        if self._saved is None:
+            raise EngineError("the weights are not finite, so no checkpoint was saved")
         self._wait_for_write()
-        if not (state := snapshot()):
+        return checkpoints.path_of(self._path, self._run.global_train_step)
+
+    def _save(self, scores: dict[str, float] | None) -> None:
+        self._wait_for_write()
+        if not self._weight_check.passes():
             self._saved_at = time.monotonic()
             return
+        state = self._state.checkpoint()
         moment = _moment(state["position"]), state["finished"]
         if scores is None and self._saved == moment:
             return
@@ -209,10 +236,11 @@ class RunDirectory(CheckpointStore):
     def _snapshot(self, state: dict[str, Any], to_host: Callable[[Any], dict[str, Any]]) -> dict[str, Any]:
         """The file's content, on the CPU."""
         require_safe(state)
-        size = self.metrics_file.flush(durable=True)
-        # An epoch that max_updates has cut is reported again if the run is taken further.
-        cut = state["position"]["epoch"] == "cut"
-        self._index.metrics_bytes = self.metrics_file.before_epoch if cut else size
+        if self._is_training:
+            size = self.metrics_file.flush(durable=True)
+            # An epoch that max_updates has cut is reported again if the run is taken further.
+            cut = state["position"]["epoch"] == "cut"
+            self._index.metrics_bytes = self.metrics_file.before_epoch if cut else size
         state, history = without_history(state)
         state = to_host(state)
         state["position"]["history"] = history
@@ -243,9 +271,9 @@ class RunDirectory(CheckpointStore):
         self._post_save(self._writer.wait() if self._writer else None)
 
     def _post_save(self, path: Path | None) -> None:
-        if path and self._plugins.post_save:
+        if path and "post_save" in self._hooks.implemented:
             with rng.undisturbed(self._run.device):  # saves come by the clock too
-                self._plugins.post_save(run=self._run, path=path)
+                self._hooks.post_save(run=self._run, path=path)
 
     def _point_to_sound_checkpoint(self) -> None:
         sound = [step for step in self._steps if step not in self._index.suspect]

@@ -17,7 +17,6 @@ from .._base.errors import EngineError
 from .._base.shards import is_sharded
 from .._base.state_dicts import on_cpu
 from . import archive, checkpoints, shard_files
-from .frozen import FrozenWeights
 from .run_directory import RunDirectory
 
 _PATIENCE = 5  # seconds for a new file to show on a network file system
@@ -28,10 +27,6 @@ class ShardedDirectory(RunDirectory):
 
     _commit: Callable[[], Path] | None = None
     """For the shards that are being written in the background."""
-
-    def note_initial_weights(self) -> None:
-        if not self._policy.frozen:
-            self._frozen = FrozenWeights(self._run)
 
     def _newest(self, stack: ExitStack) -> dict[str, Any] | None:
         step = self._ranks.on_first(lambda: (self._claim(stack, lazily=True) or [None])[0])

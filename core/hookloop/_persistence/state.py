@@ -9,26 +9,29 @@ from typing import Any
 from torch import Tensor, nn
 
 from .._api.run import Run
+from .._api.run_state import Requests
 from .._base.containers import listing, map_tensors
 from .._base.errors import EngineError
-from .._base.modes import restoring_modes
+from .._base.modes import enter_train_mode, restoring_modes
 from .._base.shards import is_sharded, local_shard, taking_whole_tensors, whole
 from .._base.state_dicts import load_plain, misfits, on_cpu, plain_state
 from .._base.weights_only import why_unsafe
 from .._inference.scored_weights import ScoredWeights
 from .._loop.seams import Stateful
-from .checkpoints import FORMAT, check_format
+from .._optim.gradients import parameters_of
 from .frozen import require_same
 from .parts import OptimizerStates, PluginStates
 from .rank_states import RankStates
 from .shard_files import Rows, as_rows
 from .structure import REMEDY, Plan, Structure
+from .upgrade import FORMAT, upgrade
 
 
 @dataclass
 class TrainingState:
     run: Run
     _: KW_ONLY
+    requests: Requests
     structure: Structure
     optimizers: OptimizerStates
     plugins: PluginStates
@@ -74,7 +77,7 @@ class TrainingState:
         if scored:
             weights = state["model"]
             changed = {key for key, value in scored["model"].items() if not _same(value, weights.get(key))}
-            changed = changed.union(*self.run._ranks.gather(changed))  # a weight may differ in one shard only
+            changed = changed.union(*self.run.gather(changed))  # a weight may differ in one shard only
             state["scored"] = {key: value for key, value in scored["model"].items() if key in changed}
             state["scored_extra_parameters"] = scored["extra_parameters"]
         return state
@@ -95,29 +98,29 @@ class TrainingState:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Refusals come first, so that they leave the engine as it was."""
-        check_format(state, "the state")
+        state = upgrade(state)
         self.plugins.require_all(state)
         plan = self._plan(state)
         optimizers = self.optimizers.reconciled(state, plan)
 
-        self.scored.forget()
+        self.scored.leave()
         self.structure.load_model(plan)
         load_plain(self.run.model, state["model"])
         if not self.run.model.training and not state.get("in_loop"):  # the caller's `eval()`, not training's
-            self.run.model.train()
+            enter_train_mode(self.run.model, parameters_of(self.run.optimizers))
         _fill(self.structure.load_groups(plan, state["extra_parameters"]), state["extra_parameters"])
         self.optimizers.load_state_dict(optimizers)
         with taking_whole_tensors(self.run.model):
             self.plugins.load_state_dict(state)
         self.counters.load_state_dict(state["counters"])
         self.position.load_state_dict(state["position"])
-        self.run.finished = state.get("finished")
+        self.requests.finished = state.get("finished")
         self.ranks.load_state_dict(state["ranks"], state["world_size"])
 
     def load_for_inference(self, state: dict[str, Any]) -> None:
         """`state` has the weights to use, as `choice.weights` gives them."""
         plan = self._plan(state)
-        self.scored.forget(loaded=state.get("scored") is not None)
+        self.scored.leave()
         with restoring_modes(self.run.model):
             self.structure.load_model(plan)
             load_plain(self.run.model, state["model"])

@@ -51,7 +51,6 @@ def _from_format_1(state: State) -> State:
         "idle_optimizer_state": [{} for _ in state["optimizers"]],
         "in_loop": False,
         "structure": _structure_from_format_1(state),
-        "position": state["position"] | {"skips_by_turn": {}, "reads_counts": False},
     }
     if index := state.get("directory"):
         # Format 1 does not say what it was told to keep, so every file that it may have kept stays.
@@ -91,6 +90,16 @@ def _from_format_2(state: State, path: Path | None) -> State:
         "format": 3,
         "optimizer_names": None,
         "parameter_names": None,
+        "position": {
+            "skips_by_turn": {},
+            "reads_counts": False,
+            **state["position"],
+            "skipped": 0,
+            "evaluations": 0,
+            "was_scored": True,
+            "examples": {"decided": True, "keys": None},  # batches weigh alike until the epoch has ended
+            "step_makes_collectives": None,
+        },
         "feed": {"seed": 0, "legacy": True},
         # A plugin that swaps weights in keeps them under the weights' names.
         "scored_by": [

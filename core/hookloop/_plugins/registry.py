@@ -1,5 +1,7 @@
 """Finding installed plugins. Only those asked for are imported, and torch is not."""
 
+import functools
+from collections.abc import Iterable
 from importlib import metadata
 from typing import Any
 
@@ -12,6 +14,24 @@ def installed(group: str = "hookloop") -> dict[str, list[metadata.EntryPoint]]:
     for point in metadata.entry_points(group=group):
         found.setdefault(point.name, {}).setdefault(f"{point.module}:{point.attr}", point)
     return {name: list(found[name].values()) for name in sorted(found)}
+
+
+def for_modules(modules: Iterable[object]) -> dict[str, str]:
+    """The plugins that are on by themselves for a model's modules, each with the package that brings it.
+
+    Such a plugin has a second entry point, in the group `hookloop.models` and named after that package.
+    """
+    packages = {
+        base.__module__.partition(".")[0] for kind in set(map(type, modules)) for base in kind.__mro__
+    }
+    return {name: package for package, name in _model_plugins() if package in packages}
+
+
+@functools.cache
+def _model_plugins() -> list[tuple[str, str]]:
+    names = {point.value: name for name, points in installed().items() for point in points}
+    points = [point for each in installed("hookloop.models").values() for point in each]
+    return [(point.name, names[point.value]) for point in points if point.value in names]
 
 
 def load(name: str, group: str = "hookloop") -> Any:

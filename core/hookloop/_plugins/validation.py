@@ -1,7 +1,6 @@
 """Refusing plugins that are mis-wired."""
 
 import inspect
-import logging
 from collections.abc import Callable
 from types import FunctionType, MethodType
 from typing import Any
@@ -9,13 +8,10 @@ from typing import Any
 from .._api import hooks
 from .._base.errors import EngineError, suggest
 
-_FIRST = ("setup", "pre_step", "run_ctx", "backward", "grad_transforms", "optimizer_step", "report")
-# A plugin may be older than these, and use such a name for its own ends.
-_LATER = ("eval_ctx", "post_save", "split_batch", "strategy")
-HOOKS = (*_FIRST, *_LATER)
+HOOKS = tuple(name for name, function in vars(hooks).items() if hasattr(function, "hookloop_spec"))
 
 
-def hook_methods(name: str, plugin: Any, *, warn: bool = False) -> dict[str, Any]:
+def hook_methods(name: str, plugin: Any) -> dict[str, Any]:
     """The decorated methods. Refuses what pluggy would never call, or call without an argument."""
     if hasattr(plugin, "state_dict") != hasattr(plugin, "load_state_dict"):
         raise EngineError(f"plugin {name!r} needs both state_dict and load_state_dict, or neither")
@@ -27,13 +23,7 @@ def hook_methods(name: str, plugin: Any, *, warn: bool = False) -> dict[str, Any
             continue
         method = getattr(plugin, attribute)
         if (options := getattr(method, "hookloop_impl", None)) is None:
-            problem = "is named like a hook but lacks @hookimpl" if attribute in _FIRST else None
-            if attribute in _LATER and warn:
-                logging.getLogger("hookloop").warning(
-                    "plugin %r: %s is named like a hook but lacks @hookimpl, so it is not called",
-                    name,
-                    attribute,
-                )
+            problem = "is named like a hook but lacks @hookimpl" if attribute in HOOKS else None
         else:
             problem = _problem(method, options.get("specname") or attribute, options)
             methods[attribute] = method

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from numbers import Real
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
@@ -15,42 +15,36 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 
 from .._api.failures import is_out_of_memory
-from .._api.metrics import interpret, is_metric
+from .._api.hooks import Piece
 from .._api.recipe import Mean
 from .._api.run import Run, Step
 from .._api.step_log import StepLog
 from .._base import buffers, rng
-from .._base.containers import leaves, map_tensors, mover, named_parts, rebuild
+from .._base.containers import leaves, map_tensors, named_parts, rebuild
 from .._base.errors import EngineError
 from .._base.torch_private import version
-from .._plugins.manager import Plugins
-from .step_function import StepCall
-
-if TYPE_CHECKING:
-    from .._api.hooks import Piece
+from .._plugins.manager import Hooks
+from .call import StepCall
+from .results import interpret
 
 
 class Cutter:
     """For one batch. The hook `split_batch` gets it, and its specification says what for."""
 
-    def __init__(self, run: Run, plugins: Plugins, step: Step) -> None:
-        self._run, self._plugins, self._step = run, plugins, step
+    def __init__(self, run: Run, hooks: Hooks, step: Step, loaded: Any = None) -> None:
+        """`loaded` is the batch as it was before it moved to the device."""
+        self._run, self._hooks, self._step = run, hooks, step
         self._size = 0
-        self._originals: dict[int, tuple[Tensor, int, Any]] = {}
+        self._originals: dict[int, tuple[Tensor, int, Any]] = {
+            id(moved): (moved, version(moved), original)
+            for moved, original in zip(leaves(step.batch), leaves(loaded), strict=False)
+            if loaded is not None
+            and isinstance(moved, Tensor)
+            and not moved.is_cpu
+            and not moved.is_inference()
+        }
         self._cleanup, self._has_evaluated = ExitStack(), False
         self.too_large: list[Piece] = []
-
-    @classmethod
-    def after_pre_step(cls, run: Run, plugins: Plugins, step: Step) -> Cutter:
-        """Move the batch and call `pre_step`, keeping the host's tensors at hand."""
-        cutter, loaded = cls(run, plugins, step), step.batch
-        step.batch = mover(run.device)(loaded)
-        for moved, original in zip(leaves(step.batch), leaves(loaded), strict=False):
-            if isinstance(moved, Tensor) and not moved.is_cpu and not moved.is_inference():
-                cutter._originals[id(moved)] = moved, version(moved), original
-        if plugins.pre_step:
-            plugins.pre_step(run=run, step=step)
-        return cutter
 
     def on_host(self, tensor: Tensor) -> Tensor:
         known = self._originals.get(id(tensor))
@@ -58,16 +52,15 @@ class Cutter:
 
     def plan(self, too_large: list[Piece]) -> list[Piece]:
         """The plugin's pieces. None, if it leaves the batch alone."""
-        assert self._plugins.split_batch
         sizes = [len(leaf) for leaf in leaves(self._step.batch) if _has_rows(leaf)]
         self.too_large = too_large
         with self._cleanup:
-            plans = self._plugins.split_batch(run=self._run, step=self._step, cutter=self)
+            plans = self._hooks.split_batch(run=self._run, step=self._step, cutter=self)
         self._has_evaluated = False
         pieces: list[Piece] = plans[0] if plans else []
         rows = sorted(row for rows, _ in pieces for row in rows)
         if pieces and (rows != list(range(len(rows))) or len(rows) not in sizes):
-            owner = self._plugins.owner("split_batch")
+            owner = self._hooks.implemented["split_batch"]
             raise EngineError(f"plugin {owner!r} must put each of the batch's rows into exactly one piece")
         self._size = len(rows)
         return pieces
@@ -89,13 +82,13 @@ class Cutter:
         if not self._has_evaluated:  # once, so that a step that draws random numbers shows by differing
             self._has_evaluated = True
             self._cleanup.enter_context(rng.undisturbed(self._run.device))
-        step = Step("eval", self._step.index, None, StepLog(lambda: 0.0))
+        step = Step("eval", self._step.index, None, log := StepLog(), self._run)
         metrics: dict[str, Mean | float] = {}
         try:
             with _eval_flags(self._run.model), _buffers_kept(self._run.model), torch.no_grad():
                 step.batch = self.cut(piece, size)[0]
-                for turn, result in StepCall(self._run, self._plugins, step).all_turns():
-                    metrics |= _metrics(turn, result)
+                for turn, result in StepCall(self._run, self._hooks, step, log).all_turns():
+                    metrics |= _metrics(self._run, turn, result)
         except Exception as error:
             if not is_out_of_memory(error):
                 raise
@@ -126,15 +119,6 @@ class Cutter:
         with self._cleanup:
             both, first, second = (self.evaluate((rows, {}), size) for rows in ([0, 1], [0], [1]))
         return both is not None and first is not None and second is not None and _adds_up(both, first, second)
-
-
-def require_weighable(run: Run, result: Any) -> None:
-    """For the result of a piece in training."""
-    given = result if isinstance(result, Mapping) else {"loss": result}
-    if given.get("loss") is not None and not isinstance(given["loss"], Mean):
-        raise EngineError("the pieces of a batch are weighed by their counts, so the loss must be a Mean")
-    if bare := [key for key, value in given.items() if is_metric(key, value)]:
-        run._warn_once(f"{bare} of a batch is the average over its pieces; return a Mean to have it exact")
 
 
 def _has_rows(leaf: Any) -> bool:
@@ -169,13 +153,13 @@ def _has_number(node: Any, size: int, top: bool = False) -> bool:
     return isinstance(node, Real) or (isinstance(node, Tensor | np.ndarray) and not node.ndim)
 
 
-def _metrics(turn: str | None, result: Any) -> dict[str, Mean | float]:
+def _metrics(run: Run, turn: str | None, result: Any) -> dict[str, Mean | float]:
     if result is None:
         return {}
     given = result if isinstance(result, Mapping) else {"loss": result}
     means = {str(key) for key, value in given.items() if isinstance(value, Mean)}
     prefix = "" if turn is None else f"{turn}/"
-    sums = interpret(result, lambda message: None)[1].plain()
+    sums = interpret(run, result).sums.plain()
     return {prefix + key: Mean(*pair) if key in means else pair[0] for key, pair in sums.items()}
 
 

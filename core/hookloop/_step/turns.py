@@ -11,12 +11,14 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 from .._api.run import Run
 from .._base.containers import describe
 from .._base.errors import EngineError, suggest
-from .._plugins.manager import requires_closure
+from .._plugins.defaults import requires_closure
+
+END = "(no more turns)"
 
 
 def check_turns(run: Run, schedulers: list[Any]) -> None:
-    """For a step function that yields."""
-    if not run._optimizer_names:
+    """Refuse optimizers and schedulers that cannot work with a step function that yields."""
+    if not run.optimizer_names:
         raise EngineError(
             "a step function that yields needs optimizers by name, as in optimizer={'d': ..., 'g': ...}"
         )
@@ -29,12 +31,22 @@ def check_turns(run: Run, schedulers: list[Any]) -> None:
         raise EngineError("each turn has a loss of its own, so ReduceLROnPlateau needs the recipe's monitor")
 
 
+def require_same_turn(first: str | None, second: str | None) -> None:
+    if first != second:
+        raise EngineError(
+            f"one batch of a window yields {first!r} where another yields {second!r}; all of them, on "
+            "all ranks, must yield the same names in the same order. A loss of None sits a turn out"
+        )
+
+
 class Turns:
-    def __init__(self, generator: Generator[Any, None, Any], run: Run, *, training: bool) -> None:
-        self._generator, self._run, self._training = generator, run, training
+    """The generator that the step function has returned for one batch."""
+
+    def __init__(self, generator: Generator[Any, None, Any], names: list[str], *, training: bool) -> None:
+        self._generator, self._names, self._training = generator, names, training
 
     def advance(self) -> tuple[str, Any] | None:
-        """Run up to the next `yield`. None when there is none."""
+        """Run up to the next `yield`, and return what it yields. Returns None when the generator ends."""
         recording, autocast = torch.is_grad_enabled(), _autocast_depth()
         try:
             turn = next(self._generator)
@@ -55,7 +67,7 @@ class Turns:
         return self._checked(turn)
 
     def _checked(self, turn: Any) -> tuple[str, Any]:
-        names = self._run._optimizer_names
+        names = self._names
         match turn:
             case (str() as name, result):
                 if name in names or not self._training:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import dataclasses
 import itertools
 import math
 import time
@@ -16,12 +17,13 @@ import torch
 from .._api.metrics import is_loss
 from .._api.recipe import eval_sets
 from .._api.run import Run
+from .._api.run_state import RunState
 from .._base import containers
 from .._base.device import ask
 from .._base.errors import EngineError
 from .._base.loaders import length, set_epoch
 from .._engine import Engine
-from .._optim.schedule import make_schedule
+from .._optim.choose_schedule import make_schedule
 from .._plugins.manager import Trace
 from ..data import Batches
 from ._accounts import describe_data
@@ -60,7 +62,12 @@ class _Calls:
 
     def _is_logger(self, plugin: str) -> bool:
         """One that only hears reports would write the trial's steps among those of a real run."""
-        return {place for place, owner in self.all if owner == plugin} <= {"setup", "post_save", "report"}
+        return {place for place, owner in self.all if owner == plugin} <= {
+            "setup",
+            "pre_train",
+            "post_save",
+            "report",
+        }
 
 
 def _lines(engine: Engine, calls: _Calls) -> Iterator[tuple[str, str]]:
@@ -113,7 +120,8 @@ def _largest(data: Any) -> tuple[Any, str]:
 
 def _curve(run: Run, steps: int | None) -> Iterator[tuple[str, str]]:
     """Play the counters through a schedule like the engine's, taking every epoch to be like the first."""
-    run, recipe = copy.copy(run), run.recipe
+    live = RunState()
+    run, recipe, counters = dataclasses.replace(run, _state=live), run.recipe, live.counters
     groups = [group for optimizer in run.optimizers for group in optimizer.param_groups]
     before = [dict(group) for group in groups]
     for group in groups:  # a new scheduler starts from the initial rate, and may write into a tensor
@@ -125,8 +133,8 @@ def _curve(run: Run, steps: int | None) -> Iterator[tuple[str, str]]:
     shown = sorted({round(share * (total - 1)) for share in (0.02, 0.05, *np.linspace(0, 1, 11))})
     provided, rates = run.epoch_continuous is not None, {}
     for update in range(total) if recipe.lr_scheduler else shown:
-        run.updates, run.epoch = update, update // steps + 1 if steps else 1
-        run.global_train_step = update * recipe.accumulate * run.world_size
+        counters.updates, counters.epoch = update, update // steps + 1 if steps else 1
+        counters.global_train_step = update * recipe.accumulate * run.world_size
         run.epoch_continuous = None if not provided else update / steps if steps else None if update else 0.0
         schedule.advance()
         if update in shown:
@@ -151,9 +159,11 @@ def _hooks(calls: list[tuple[str, str]]) -> Iterator[tuple[str, str]]:
     for hook in (
         "strategy",
         "setup",
+        "pre_train",
         "pre_step",
         "split_batch",
         "run_ctx",
+        "post_step",
         "backward",
         *stages,
         "optimizer_step",
@@ -170,7 +180,7 @@ def _trial(engine: Engine, batch: Any) -> str:
     # Whole windows: from the second batch on, gradients lie beside the activations, and batches pile up.
     recipe.train_data = [batch] * (_TRIAL_WINDOWS * recipe.accumulate)
     recipe.max_updates, recipe.eval_data, recipe.eval_every = _TRIAL_UPDATES, None, None
-    recipe.epochs = run.epochs = 1
+    recipe.epochs = 1
     began = time.perf_counter()
     with warnings_only():  # progress through this made-up epoch would mislead
         means = engine.train()[-1]

@@ -106,12 +106,12 @@ def run(
 
 def join_ranks(job: Job) -> Any:
     """Before the recipe is imported: it may ask for its rank, or set what the device reads when it starts."""
-    from .. import _engine
+    from .. import _wiring
     from .._base.device import name_device
 
     # Even looking for the best device makes CUDA read CUDA_VISIBLE_DEVICES, and one process need not look.
     unasked = job.device in (None, "auto") and world_size() == 1
-    return _engine.join_ranks(name_device("cpu" if unasked else job.device))
+    return _wiring.join_ranks(name_device("cpu" if unasked else job.device))
 
 
 def _train(job: Job, run_dir: Path, stop: Stop, reopen: bool, record: Start, log_file: LogFile) -> Engine:

@@ -1,6 +1,7 @@
 """Measuring the loss and the gradient that the engine makes of given batches, without ever updating."""
 
 import dataclasses
+import inspect
 import math
 import random
 from collections.abc import Callable, Iterator, Sequence
@@ -106,7 +107,7 @@ class Bench:
         plugins = [each for each in self.recipe.plugins if each.name not in left_out]
         changes |= dict.fromkeys(["eval_every", "schedule", "lr_scheduler"])
         changes |= {"epochs": 1, "on_nonfinite": "ignore", "plugins": plugins, "eval_data": self._eval_data}
-        recipe = dataclasses.replace(self.recipe, **changes)
+        recipe = dataclasses.replace(self.recipe, step=_at_the_start(self.recipe.step), **changes)
         with restored(recipe):
             self._reseed()  # a `setup` may make layers
             yield Engine(recipe, plugins=[added], device=self._device, seed=self._seed)
@@ -137,15 +138,24 @@ def _switched_off(model: nn.Module, picks: Picker) -> Iterator[None]:
             setattr(*change)
 
 
-@contextmanager
-def _at_the_start(run: Run) -> Iterator[None]:
-    """A step that takes `run` has to see the same time in each part of a batch."""
-    now = run.global_train_step, run.epoch_continuous
-    run.global_train_step, run.epoch_continuous = 0, now[1] and 0.0
-    try:
-        yield
-    finally:
-        run.global_train_step, run.epoch_continuous = now
+class _AtTheStart:
+    """The run as it is at its first step. A step function has to see one time in each part of a batch."""
+
+    global_train_step = 0
+
+    def __init__(self, run: Run) -> None:
+        self._run = run
+        self.epoch_continuous = run.epoch_continuous and 0.0
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._run, name)
+
+
+def _at_the_start(step: Callable[..., Any]) -> Callable[..., Any]:
+    asked = inspect.signature(step).parameters.get("run")
+    if asked is None or asked.default is not asked.empty:
+        return step
+    return lambda model, batch, run: step(model, batch, run=_AtTheStart(run))
 
 
 class _Taker:
@@ -186,11 +196,11 @@ class _Probe:
 
     @hookimpl
     @contextmanager
-    def run_ctx(self, run: Run, step: Step) -> Iterator[None]:
+    def run_ctx(self, step: Step) -> Iterator[None]:
         self._training = step.mode == "train"
         self._reseed()  # for each batch, so that a part draws the same alone as in a window
         before = random_streams(self.device)
-        with self._around(), SharedNoise(), _at_the_start(run):
+        with self._around(), SharedNoise():
             yield
         after = random_streams(self.device)
         self.found.random |= step.mode == "train" and any(before[key].distance(after[key]) for key in before)

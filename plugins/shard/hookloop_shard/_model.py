@@ -7,7 +7,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FSDPModule, fully_shard
 from torch.distributed.tensor import DTensor
 
@@ -31,7 +31,7 @@ class ShardedModel:
         _require_shardable(run)
         _materialize_on_first(run)
         self._device = run.device
-        self.mesh: DeviceMesh = init_device_mesh(run.device.type, (run.world_size,))
+        self.mesh = DeviceMesh.from_group(dist.new_group(), run.device.type)  # the default one is the user's
         self.units: list[Unit] = []
         self.shards: dict[Tensor, Tensor] = {}
         """By the parameters that they have replaced."""
@@ -77,7 +77,7 @@ class ShardedModel:
         tensor.grad = None
         tensor.data = tensor.data.to(self._device).contiguous()
         if tensor.numel():
-            dist.broadcast(tensor.data.view(-1).view(torch.uint8), 0)
+            dist.broadcast(tensor.data.view(-1).view(torch.uint8), 0, self.mesh.get_group())
 
 
 def tensors_in(value: Any) -> list[Tensor]:

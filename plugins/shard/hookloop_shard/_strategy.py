@@ -71,7 +71,7 @@ class Sharding:
                 parameter.grad = (
                     torch.zeros_like(parameter) if parameter.grad is None else parameter.grad.to_dense()
                 )
-                dist.all_reduce(parameter.grad)
+                dist.all_reduce(parameter.grad, group=self._model.mesh.get_group())
 
     def wrapped(self, function: Callable[..., Any]) -> Callable[..., Any]:
         """The recipe's function inside FSDP's root. Each stretch of a generator is a forward of its own."""

@@ -29,7 +29,7 @@ class Trouble:
             if "LAUNCHER" in os.environ:
                 os.kill(os.getppid(), signal.SIGUSR1)
                 deadline = time.monotonic() + 60
-                while not run._stopping and time.monotonic() < deadline:
+                while not run._state.requests.stop and time.monotonic() < deadline:
                     time.sleep(0.05)
             if "SIGNAL" in os.environ and os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") == "0":
                 os.kill(os.getpid(), getattr(signal, os.environ["SIGNAL"]))

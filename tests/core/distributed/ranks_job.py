@@ -274,7 +274,7 @@ def refusals():
     found = []
     for fields in (
         {"model": nn.Linear(2, 2), "optimizer": lambda model: torch.optim.LBFGS(model.parameters())},
-        {"model": nn.Sequential(nn.SyncBatchNorm(2))},
+        {"model": nn.parallel.DistributedDataParallel(nn.Linear(2, 2))},
         {"model": nn.Linear(2, 2 + RANK)},
     ):
         try:

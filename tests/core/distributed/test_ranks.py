@@ -155,10 +155,10 @@ def test_unsharded_data_gets_a_warning(job):
 
 
 def test_what_cannot_work_is_refused_by_name(job):
-    for closure, norm, shapes, frozen, turns in job.refusals:
+    for closure, wrapped, shapes, frozen, turns in job.refusals:
         assert "'d' where another yields 'g'" in turns or "'g' where another yields 'd'" in turns
         assert "train different parameters" in frozen
-        assert "LBFGS" in closure and "SyncBatchNorm" in norm and "models differ" in shapes
+        assert "LBFGS" in closure and "plain module" in wrapped and "models differ" in shapes
 
 
 def test_an_exception_on_one_node_ends_both_and_shows_itself(tmp_path):

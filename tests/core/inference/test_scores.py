@@ -57,7 +57,7 @@ def test_a_score_leaves_the_random_streams_alone():
         ({"score": lambda rows: 0.5}, "must return a mapping"),
         ({"score": lambda rows: {"wer": "low"}}, "score's 'wer' must be a scalar"),
         ({"score": lambda rows: {"loss": 1}}, "both give 'loss'"),
-        ({"score": lambda rows, more: {}}, r"score\(rows\)"),
+        ({"score": lambda rows, name, more: {}}, r"score\(rows, name\)"),
         ({"forward": lambda model, batch: batch["seq_tag"]}, 'or a mapping such as {"text"'),
         ({"forward": None}, "needs a `forward`"),
         ({"monitor": "dev/wer", "eval_data": None}, "eval_data, and the recipe has none"),
@@ -223,12 +223,3 @@ def test_settings_are_flat_and_fit_for_json(tmp_path):
     expected = {"epochs": 3, "lr": 0.1, "gradclip.norm": None, "checkpoints.keep_last": 2, "optimizer": "SGD"}
     expected |= {"tracker.path": str(tmp_path), "tracker.limits.high": "inf", "tracker.limits.low": 2}
     assert tracker.seen.items() >= expected.items() and "tracker.hidden" not in tracker.seen
-
-
-def test_a_method_that_happens_to_be_named_like_a_later_hook_only_warns(tmp_path, caplog):
-    class Older(Events):
-        def post_save(self):
-            raise AssertionError
-
-    descent([1], [Older()], run_dir=tmp_path).train()
-    assert caplog.text.count("post_save is named like a hook") == 1

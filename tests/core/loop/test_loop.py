@@ -37,7 +37,7 @@ def two_optimizers(model):
     ],
 )
 def test_it_equals_a_hand_written_loop(given, by_hand):
-    expected, losses = network(batch_norm=True), []
+    expected, losses, sizes = network(batch_norm=True), [], []
     optimizers = by_hand(expected)
     for _ in range(2):
         for batch in loader():
@@ -45,6 +45,7 @@ def test_it_equals_a_hand_written_loop(given, by_hand):
             loss = cross_entropy(expected, batch)
             loss.backward()
             losses.append(loss.item())
+            sizes.append(len(batch[0]))
             for optimizer in optimizers:
                 optimizer.step()
     model, events = network(batch_norm=True), Events()
@@ -52,7 +53,9 @@ def test_it_equals_a_hand_written_loop(given, by_hand):
     history = Engine(recipe, plugins=[events], device="cpu").train()
     assert_same_weights(model, expected)
     assert events.values("loss") == losses
-    assert history == [{"epoch": n + 1, "train/loss": sum(losses[5 * n : 5 * n + 5]) / 5} for n in range(2)]
+    totals = [loss * size for loss, size in zip(losses, sizes, strict=True)]
+    means = [sum(totals[:5]) / sum(sizes[:5]), sum(totals[5:]) / sum(sizes[5:])]
+    assert history == [{"epoch": n + 1, "train/loss": means[n]} for n in range(2)]
 
 
 @pytest.mark.parametrize("accumulate", [1, 2])

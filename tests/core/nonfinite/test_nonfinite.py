@@ -41,7 +41,7 @@ def test_a_bad_batch_might_as_well_not_have_come(place, value):
     bad = (torch.full([8, 5], value), good[0][1])
     history, state = trained([*good[:place], bad, *good[place:]])
     expected_history, expected = trained(good)
-    assert history == expected_history and state["counters"]["skipped"] == 1
+    assert history == [expected_history[0] | {"skipped": 1}] and state["counters"]["skipped"] == 1
     assert_same_weights(state["model"], expected["model"])
     torch.testing.assert_close(
         state["optimizers"][0]["state"], expected["optimizers"][0]["state"], rtol=0, atol=0
@@ -60,10 +60,10 @@ def test_a_buffer_that_seemed_constant_at_first_loses_only_the_bad_batch(gradien
     assert engine.run.model.total == gradients.count(1)
 
 
-def test_the_warning_names_the_step_and_the_windows_sequences(caplog):
+def test_the_warning_names_the_step_and_the_batch_that_was_not_finite(caplog):
     data = [{"x": x, "seq_tag": [f"{n}%s"]} for n, x in enumerate([1, 1, math.nan, 1])]
     descend([1], train_data=data, step=lambda model, batch: model(batch["x"]), accumulate=2)
-    assert caplog.messages == ["non-finite loss in epoch 1, step 4, seq_tag ['2%s', '3%s']: update skipped"]
+    assert caplog.messages == ["non-finite loss in epoch 1, step 4, batch 3, seq_tag ['2%s']: update skipped"]
 
 
 def test_a_finite_loss_with_a_bad_gradient_is_skipped():

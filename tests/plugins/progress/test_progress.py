@@ -11,7 +11,7 @@ import torch
 from pytest import approx
 from torch.utils.data import DataLoader
 
-from hookloop import Checkpoints, Engine, Recipe, hookimpl
+from hookloop import Checkpoints, Engine, Mean, Recipe, hookimpl
 from hookloop_progress import Progress
 from hookloop_progress._position import Position
 from kit import Events, Interrupt, Slope
@@ -230,6 +230,9 @@ def test_it_reads_the_device_only_for_a_line(level, reads, caplog, capsys, monke
     caplog.set_level(level, "hookloop")
     calls, tolist = [], torch.Tensor.tolist
 
+    def step(model, batch):
+        return Mean(model(batch), 1)  # a bare scalar on the CPU is read at once
+
     class Count:
         name = "z"
 
@@ -238,7 +241,9 @@ def test_it_reads_the_device_only_for_a_line(level, reads, caplog, capsys, monke
             self.before_last_window = len(calls)
 
     monkeypatch.setattr(torch.Tensor, "tolist", lambda self: calls.append(self) or tolist(self))
-    engine([0] * 20, Progress(clock=Clock(), interval=1000), count := Count(), on_nonfinite="ignore").train()
+    engine(
+        [0] * 20, Progress(clock=Clock(), interval=1000), count := Count(), on_nonfinite="ignore", step=step
+    ).train()
     assert count.before_last_window == reads and capsys.readouterr() == ("", "")
 
 
