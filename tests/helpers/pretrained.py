@@ -12,7 +12,9 @@ SIZES = {"vocab_size": WORDS, "hidden_size": 16, "intermediate_size": 16, "num_h
 SIZES |= {"num_attention_heads": 2, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
 SEQ2SEQ = {
     **{f"{side}_{key}": n for side in ("encoder", "decoder") for key, n in [("layers", 1), ("ffn_dim", 16)]},
-    "encoder_attention_heads": 2, "decoder_attention_heads": 2, "decoder_start_token_id": 1,
+    "encoder_attention_heads": 2,
+    "decoder_attention_heads": 2,
+    "decoder_start_token_id": 1,
 }
 OWN = {
     "bart": SEQ2SEQ,

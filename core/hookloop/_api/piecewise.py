@@ -1,4 +1,4 @@
-"""A ready-made schedule."""
+"""A schedule that interpolates between rates at given epochs."""
 
 import math
 from collections.abc import Mapping

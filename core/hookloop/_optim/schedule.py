@@ -1,4 +1,4 @@
-"""When the learning rate moves."""
+"""The calls through which the loop keeps the learning rate up to date."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ _FLOAT32_MAX = 3.4e38
 
 
 class Schedule:
-    """Keeps the optimizers' rates in step with a run's counters. Here they stay as they are."""
+    """A constant learning rate, and the base class of the schedules that change it."""
 
     def __init__(self, run: Run) -> None:
         self._run = run
@@ -21,27 +21,29 @@ class Schedule:
         self.schedulers: list[Any] = []
 
     def require_progress(self) -> None:
-        """Refuse a schedule that needs `epoch_continuous` if nobody provides it."""
+        """Refuse a schedule that needs `epoch_continuous` if no plugin provides it."""
 
     def start_epoch(self) -> None:
+        """Set the rate for an epoch's first update."""
         if self.has_progress:
             self._run.epoch_continuous = float(self._run.epoch - 1)
 
     def before_update(self, step: Step, optimizer: Optimizer) -> None:
-        """Log the first group's rate. Some optimizers find their own, and have None."""
+        """Log the first group's rate, unless it is None because the optimizer finds its own."""
         if (groups := optimizer.param_groups) and (rate := groups[0].get("lr")) is not None:
             step.log("lr", rate)
 
     def after_turn(self, optimizer: Optimizer) -> None:
-        """One of a window's turns has been applied."""
+        """Advance this optimizer's scheduler, after a turn has updated it."""
 
     def advance(self) -> None:
-        """Catch up with the run. A second call changes nothing, so a resume can make it."""
+        """Set the rate for the next update. Calling it twice does no harm, so a resume calls it too."""
 
     def evaluated(self, scores: dict[str, float]) -> None:
-        """All sets have been."""
+        """Step a plateau scheduler with the scores of the evaluation that has just ended."""
 
     def end_epoch(self, scores: dict[str, float]) -> None:
+        """Step the schedulers that count epochs."""
         if self.has_progress:
             self._run.epoch_continuous = float(self._run.epoch)
 
@@ -49,7 +51,7 @@ class Schedule:
         return {"scheduled_updates": self._run.updates}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Only schedulers count for themselves."""
+        """Restore nothing, since only torch's schedulers keep a count apart from the run's."""
 
 
 def require_rate_in_range(rate: object) -> None:

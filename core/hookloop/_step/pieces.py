@@ -29,7 +29,7 @@ from .results import interpret
 
 
 class Cutter:
-    """For one batch. The hook `split_batch` gets it, and its specification says what for."""
+    """Cuts one batch into pieces, and runs the step on trial pieces. The hook `split_batch` gets it."""
 
     def __init__(self, run: Run, hooks: Hooks, step: Step, loaded: Any = None) -> None:
         """`loaded` is the batch as it was before it moved to the device."""
@@ -47,11 +47,12 @@ class Cutter:
         self.too_large: list[Piece] = []
 
     def on_host(self, tensor: Tensor) -> Tensor:
+        """The tensor on the CPU. It is read from the device only if a plugin has changed it."""
         known = self._originals.get(id(tensor))
         return torch.as_tensor(known[2] if known and known[1] == version(tensor) else tensor, device="cpu")
 
     def plan(self, too_large: list[Piece]) -> list[Piece]:
-        """The plugin's pieces. None, if it leaves the batch alone."""
+        """The pieces that the plugin asks for, or an empty list if it leaves the batch alone."""
         sizes = [len(leaf) for leaf in leaves(self._step.batch) if _has_rows(leaf)]
         self.too_large = too_large
         with self._cleanup:
@@ -66,9 +67,9 @@ class Cutter:
         return pieces
 
     def cut(self, piece: Piece, size: int = 0) -> tuple[Any, float]:
-        """The piece as a batch, and its share of the `size` rows that there are.
+        """The piece as a batch, and its share of the batch's `size` rows.
 
-        It is a copy even if it is the whole, since a step may change its batch, and may be run again.
+        Even the whole batch is copied, since a step may change its batch, and may be run again.
         """
         (rows, widths), size, batch = piece, size or self._size, self._step.batch
         parts = named_parts(batch) or {}
@@ -79,7 +80,8 @@ class Cutter:
         return map_tensors(Tensor.clone, batch), 1
 
     def evaluate(self, piece: Piece, size: int) -> dict[str, Mean | float] | None:
-        if not self._has_evaluated:  # once, so that a step that draws random numbers shows by differing
+        """The step's metrics on a piece, in eval mode and leaving no trace. None if memory runs out."""
+        if not self._has_evaluated:  # restored only at the end, so that a random step differs between calls
             self._has_evaluated = True
             self._cleanup.enter_context(rng.undisturbed(self._run.device))
         step = Step("eval", self._step.index, None, log := StepLog(), self._run)
@@ -96,7 +98,7 @@ class Cutter:
         return metrics
 
     def halves(self, error: BaseException) -> list[tuple[Step, float]]:
-        """For a batch that has run out of memory. Raises that again if a cut could change the result."""
+        """The halves of a batch that ran out of memory. Raises `error` if a cut could change the result."""
         sizes = {len(leaf) for leaf in leaves(self._step.batch) if _has_rows(leaf)}
         if len(sizes) != 1 or (size := sizes.pop()) < 2:
             error.add_note("Out of memory, and the batch is one sequence or its tensors are not batch-first.")
@@ -111,7 +113,7 @@ class Cutter:
         return [(replace(self._step, batch=batch), weight) for batch, weight in halves]
 
     def _halves_add_up(self, size: int) -> bool:
-        """Each half gets a number such as `ntokens` whole. Two sequences show if the step minds."""
+        """Whether the step ignores numbers such as `ntokens`, which describe the whole batch in each half."""
         parts = named_parts(self._step.batch)
         batch = {key: part for key, part in parts.items() if key != "num_seqs"} if parts else self._step.batch
         if not _has_number(batch, size, top=True):
@@ -126,14 +128,15 @@ def _has_rows(leaf: Any) -> bool:
 
 
 def _by_sequence(node: Any, size: int, top: bool) -> bool:
-    """A list with one tag, text or tensor for each sequence, and not a tuple of batch-first tensors."""
+    """Whether this is a list with an entry for each sequence, and not a tuple of batch-first tensors."""
     if top or not isinstance(node, list | tuple) or len(node) != size:
         return False
-    tensors = [leaf for leaf in leaves(node) if isinstance(leaf, Tensor)]
+    tensors = [leaf for leaf in leaves(list(node[:8])) if isinstance(leaf, Tensor)]  # each piece asks
     return not tensors or not all(tensor.ndim and len(tensor) == size for tensor in tensors)
 
 
 def _select(node: Any, size: int, rows: list[int], top: bool = False) -> Any:
+    """These rows of everything in `node` that has `size` rows."""
     if _has_rows(node):
         return node[rows] if len(node) == size else node
     if (parts := named_parts(node)) is not None:
@@ -164,7 +167,7 @@ def _metrics(run: Run, turn: str | None, result: Any) -> dict[str, Mean | float]
 
 
 def _adds_up(both: dict[str, Any], first: dict[str, Any], second: dict[str, Any]) -> bool:
-    """Loosely, as a number that is counted twice is off by half, and bfloat16 by a hundredth."""
+    """Whether two rows' metrics add up, roughly: a double count is off by half, and bfloat16 by 1%."""
     for key in both.keys() & first.keys() & second.keys():
         whole, a, b = both[key], first[key], second[key]
         pairs = [(whole, (a + b) / 2)] if not isinstance(whole, Mean) else []
@@ -176,7 +179,7 @@ def _adds_up(both: dict[str, Any], first: dict[str, Any], second: dict[str, Any]
 
 @contextmanager
 def _buffers_kept(model: torch.nn.Module) -> Iterator[None]:
-    """Some change in eval mode too, as those of quantization's observers do."""
+    """Restore the buffers afterwards. Some change in eval mode too, as quantization's observers do."""
     found = {slot: getattr(*slot) for slot in buffers.slots(model)}
     copies = {slot: each.to("cpu", copy=True) for slot, each in found.items() if not is_lazy(each)}
     try:
@@ -188,7 +191,7 @@ def _buffers_kept(model: torch.nn.Module) -> Iterator[None]:
 
 @contextmanager
 def _eval_flags(model: torch.nn.Module) -> Iterator[None]:
-    """Only the flags: `eval()` may do more, such as merge an adapter, which would leave a rounding error."""
+    """Clear the `training` flags. Calling `eval()` could merge an adapter, and leave a rounding error."""
     modes = {module: module.training for module in model.modules()}
     for module in modes:
         module.training = False

@@ -27,7 +27,7 @@ _SAMPLE = 4  # rows; an even number, which a step that takes them in pairs can s
 def require_means(metrics: Mapping[str, Any]) -> None:
     """Refuse a bare loss. If it is a mean over tokens, weighing pieces by rows would change the update."""
     for key, value in metrics.items():
-        if key.rpartition("/")[2] == "loss" and not isinstance(value, Mean | None):
+        if str(key).rpartition("/")[2] == "loss" and not isinstance(value, Mean | None):
             raise EngineError(
                 f"microbatch weighs a batch's pieces by their counts, and the step's {key} is a bare scalar; "
                 "return Mean(loss * count, count), with the count of the tokens or examples in that mean"

@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Generator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
@@ -11,7 +11,7 @@ from torch import nn
 
 from hookloop import Run, Step, hookimpl
 
-from ._check import Metrics, require_additive
+from ._check import Metrics, require_additive, require_means
 from ._padding import Labels, Padding, Piece
 from ._plan import WORTHWHILE, cheapest
 
@@ -105,6 +105,13 @@ class Microbatch:
                 "each piece; make the batches smaller to avoid that"
             )
         return self._pieces(padding, overhead=padding.size * padding.width)
+
+    @hookimpl(wrapper=True)  # so it sees the result after other plugins have given it a count
+    def post_step(self, step: Step) -> Generator[None, object, object]:
+        """Refuse a bare loss at the first batch, and not at a later one that is the first to be cut."""
+        outcome = yield
+        require_means(step.result if isinstance(step.result, Mapping) else {"loss": step.result})
+        return outcome
 
     @property
     def _max_frames(self) -> float:

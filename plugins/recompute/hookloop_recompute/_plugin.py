@@ -9,8 +9,7 @@ from typing import ClassVar
 
 from torch.utils.checkpoint import CheckpointError
 
-import hookloop
-from hookloop import EngineError, Run, Step, hookimpl
+from hookloop import EngineError, Run, Step, find_blocks, hookimpl
 
 from ._replay import checkpointed
 
@@ -44,7 +43,7 @@ class Recompute:
 
     @hookimpl
     def setup(self, run: Run) -> None:
-        found = dict.fromkeys(hookloop.find_blocks(run.model, self.blocks).values())
+        found = dict.fromkeys(find_blocks(run.model, self.blocks).values())
         # A lone activation or dropout in a ModuleList has nothing to save, and may work in place.
         self._blocks = [block for block in found if self.blocks or list(block.parameters())]
         self._may_compile = run.settings.get("compile.backend", "inductor") in _SAFE_BACKENDS

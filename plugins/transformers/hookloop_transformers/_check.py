@@ -3,7 +3,7 @@
 import math
 import random
 from collections.abc import Generator, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from numbers import Real
 from typing import Any
@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from hookloop import Mean, Run
 
-from ._layout import Span, last_labelled, packed, padded, refusal
+from ._layout import IGNORED, Span, last_labelled, packed, padded, refusal
 from ._models import eval_flags
 
 # The sample's lengths differ, so that a mean over rows differs from a mean over tokens.
@@ -37,12 +37,11 @@ def require_same_numbers(run: Run, models: list[nn.Module], batch: Any, spans: l
     if not (sample := _sample(batch, spans)):
         return False
     one_row, changed = packed(batch, [sample]), packed(batch, [sample])
-    first, rows = sample[0].length, padded(batch, sample)
-    if isinstance(labels := rows.get("labels"), Tensor) and labels.shape == rows["input_ids"].shape:
-        labels[:, 0] = labels.max()  # packing drops these, which only a loss that shifts its labels ignores
+    first = sample[0].length
     changed["input_ids"][0, :first] = (changed["input_ids"][0, :first] - 1).abs()
     with _leaving_no_trace(run, models) as tolerance:
-        apart = _call(run, models, rows)
+        apart = _call(run, models, padded(batch, sample))
+        _require_shifted_labels(run, models, batch, sample[0])
         try:
             together, after_others = _call(run, models, one_row), _call(run, models, changed)
         except torch.OutOfMemoryError:
@@ -71,9 +70,23 @@ def require_same_numbers(run: Run, models: list[nn.Module], batch: Any, spans: l
         if not math.isclose(found, expected_number, rel_tol=allowed, abs_tol=allowed / 100):
             raise refusal(
                 f"the step's {key} is {found:.6g} on packed sequences and {expected_number:.6g} on padded "
-                "ones, so it goes by rows, reads the padding, draws random numbers or does not shift labels"
+                "ones, so it goes by rows, reads the padding or draws random numbers"
             )
     return True
+
+
+def _require_shifted_labels(run: Run, models: list[nn.Module], batch: Any, span: Span) -> None:
+    """Packing drops each sequence's first label. Only a loss that shifts its labels does not miss it."""
+    if batch.get("shift_labels") is not None:
+        return
+    losses = []
+    for label in IGNORED, int(batch["labels"][span.row, span.start + span.length - 1]):
+        two_tokens = padded(batch, [Span(span.row, span.start, 2)])
+        two_tokens["labels"][0, 0], two_tokens["labels"][0, 1] = label, IGNORED
+        with suppress(Exception):  # a step need not work without labels
+            losses.append(_call(run, models, two_tokens).numbers.get("loss", 0.0))
+    if len(losses) == 2 and not np.isclose(losses[0], losses[1], equal_nan=True):
+        raise refusal("the loss does not shift its labels, as a causal language model's does, or is random")
 
 
 def _sample(batch: Any, spans: list[Span]) -> list[Span]:

@@ -38,7 +38,8 @@ class Transformers:
             model for model in self._models if "labels" in inspect.signature(model.forward).parameters
         }
         self._losses = OwnLosses()
-        self._to_train, self._maybe_teachers = _arrived_in_eval_mode(run, self._models * self.train_mode)
+        candidates = self._models if self.train_mode else []
+        self._to_train, self._maybe_teachers = _arrived_in_eval_mode(run, candidates)
 
     @hookimpl(tryfirst=True)  # before another plugin puts some modules in eval mode
     def pre_train(self) -> None:

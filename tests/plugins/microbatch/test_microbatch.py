@@ -290,7 +290,7 @@ def test_a_step_that_draws_random_numbers_goes_unchecked_and_bare_metrics_are_we
         return {"loss": Mean(loss.total * torch.rand(()), loss.count), "rows": len(batch["text"])}
 
     (epoch,) = train(model := Language(), "microbatch", step=step).history
-    assert ["random numbers" in message for message in caplog.messages] == [True]
+    assert caplog.text.count("random numbers") == 1
     assert epoch["train/rows"] == pytest.approx(sum(rows**2 for rows, _ in model.shapes) / 36)
 
 

@@ -55,9 +55,9 @@ KINDS = {
 }
 
 
-def make(kind, lora=False):
+def make(kind, lora=False, **sizes):
     family, head, options, batch = KINDS[kind]
-    model = model_of(family, head, **options)
+    model = model_of(family, head, **options, **sizes)
     if lora:
         config = peft.LoraConfig(r=2, target_modules="all-linear", fan_in_fan_out=family == "gpt2")
         model = peft.get_peft_model(model, config)
@@ -138,8 +138,8 @@ def test_num_items_in_batch_is_refused():
 BESIDE = {
     "amp": (["amp"], 0.03),
     "bf16": (["bf16"], 0.1),
-    "compile": ([Compile(backend="eager", fullgraph=True)], 1e-4),
-    "compile the step": ([Compile(backend="eager", target="step"), "recompute"], 1e-4),
+    "compile": ([Compile(backend="eager", fullgraph=True, dynamic=False)], 1e-4),
+    "compile the step": ([Compile(backend="eager", target="step", dynamic=False)], 1e-4),
     "all": (["amp", "pack", "recompute", Microbatch(max_seqs=2)], 0.03),
 }
 
@@ -151,8 +151,13 @@ BESIDE = {
 )
 def test_beside_other_plugins(beside, lora):
     plugins, tolerance = BESIDE[beside]
-    model, batch = make("causal", lora)
-    assert_like_one_batch(model, batch, split(batch, 1), *plugins, tolerance=tolerance)
+    model, batch = make("causal", lora, num_hidden_layers=1)
+    if "compile" in beside:  # halves of one shape and no evaluation, so that it compiles once
+        start, (_, reference) = copy.deepcopy(model), by_hand(model, batch := text([2, 12, 12, 9]))
+        engine_for(model, split(batch), *plugins).train()
+        assert_same_update(model, reference, start)
+    else:
+        assert_like_one_batch(model, batch, split(batch, 1), *plugins, tolerance=tolerance)
 
 
 @pytest.mark.slow
