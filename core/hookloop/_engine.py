@@ -126,15 +126,18 @@ class Engine:
             hooks.report(run=run, event=Event("eval", "eval", dict(means)))
         return means
 
-    def forward(self, data: Iterable[Any]) -> Iterator[dict[str, Any]]:
-        """One dict of numpy arrays for each sequence of this rank's data."""
+    def forward(self, data: Iterable[Any], *, collect: bool = False) -> Iterator[dict[str, Any]]:
+        """One dict of numpy arrays for each sequence of this rank's data.
+
+        With `collect` all ranks call this and divide the data, and rank 0 gets all rows in its order.
+        """
         if self.run.recipe.forward is None:
             raise EngineError("the recipe has no `forward` function")
         self._before_inference("the data to forward", data)
 
         def results() -> Generator[dict[str, Any]]:
             with reporting_end(self.run, self._parts.hooks, "forward"):
-                yield from self._parts.evaluator.forward(data)
+                yield from self._parts.evaluator.forward(data, collect)
 
         return each_as_current(self.run.device, results())
 

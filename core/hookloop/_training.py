@@ -11,7 +11,7 @@ from typing import Any
 from torch import nn
 
 from ._api.failures import note_position
-from ._api.preflight import require_trainable, warn_of_eval_mode
+from ._api.preflight import require_trainable, require_wide_weights, warn_of_eval_mode
 from ._api.run import Event, Mode, Run
 from ._base import rng
 from ._base.errors import EngineError
@@ -134,6 +134,8 @@ class Training:
         parts, run = self._parts, self._run
         with rng.undisturbed(run.device):  # a run that is resumed calls it more often than a whole one
             parts.hooks.pre_train(run=run)
+        if not parts.trains_in_16_bits:
+            require_wide_weights(run)
         warn_of_eval_mode(run)
         if parts.directory or run.recipe.on_nonfinite != "ignore":
             parts.weight_check.start()

@@ -23,6 +23,7 @@ from ._base.layout import Layout
 from ._base.placement import move_modules
 from ._base.ranks import Ranks, is_distributed
 from ._feed.batch_source import BatchSource
+from ._feed.feed import Feed
 from ._feed.rng_state import RngState
 from ._inference.evaluator import Evaluator
 from ._inference.origin import WeightsOrigin
@@ -84,6 +85,8 @@ class Parts:
     state: TrainingState
     directory: RunDirectory | None
     loop: Loop
+    trains_in_16_bits: bool
+    """Whether a plugin sees to it that weights in 16 bits keep their updates."""
 
 
 def assemble(original: Recipe, options: Options) -> Parts:
@@ -109,18 +112,19 @@ def assemble(original: Recipe, options: Options) -> Parts:
     update = Update(
         run, hooks, strategy, gradients, nonfinite, schedule, Stepper(run, hooks, gradients), retry
     )
-    source = BatchSource(run, ranks, live, set_accumulate, plugins.traced)
+    feed = Feed(run, ranks)
+    source = BatchSource(run, ranks, live, feed, set_accumulate, plugins.traced)
 
     # What evaluates.
     origin = WeightsOrigin()
     scored = ScoredWeights(run, hooks, origin)
     keep_rows = functools.partial(write_rows, run.run_dir) if run.run_dir else None
-    evaluator = Evaluator(run, hooks, ranks, live, preparer, scored, keep_rows, plugins.traced)
+    evaluator = Evaluator(run, hooks, ranks, live, feed, preparer, scored, keep_rows, plugins.traced)
     evaluate = plugins.traced("evaluation", "(engine)", evaluator.evaluate)
     validation = Validation(run, hooks, schedule, evaluate, save=lambda: loop.store.save())
 
     # What saves and resumes.
-    rng, weight_check = RngState(run), WeightCheck(run, ranks)
+    rng, weight_check = RngState(run, feed.share_streams), WeightCheck(run, ranks)
     structure = Structure(run, Layout.of(run.model, run.optimizers, outside=[]))
     settings = initial_settings(run, schedule.schedulers)
     state = TrainingState(
@@ -133,6 +137,7 @@ def assemble(original: Recipe, options: Options) -> Parts:
             run, live.counters, lambda: schedule.has_progress or "pre_step" in hooks.implemented
         ),
         position=LoopStates([epoch, validation, examples, schedule, nonfinite, strategy]),
+        feed=feed,
         ranks=RankStates(run, ranks, live.requests, rng, source, epoch.restart),
         scored=scored,
     )
@@ -172,6 +177,7 @@ def assemble(original: Recipe, options: Options) -> Parts:
         state=state,
         directory=directory,
         loop=loop,
+        trains_in_16_bits=any(getattr(each, "trains_in_16_bits", False) for each in plugins.by_name.values()),
     )
 
 

@@ -4,6 +4,7 @@ import types
 from collections.abc import Iterator
 from typing import Any
 
+import torch
 from torch.utils.data import DataLoader
 
 from .._base.errors import EngineError, require_int
@@ -13,7 +14,7 @@ from .run import Run, warn_once
 
 
 class RecipeEdits:
-    """The engine trains its own copy of the recipe. This takes up later edits of the original, or says so."""
+    """Copies later edits of `epochs` and `max_updates` to the engine's copy of a recipe. Others warn."""
 
     def __init__(self, original: Recipe) -> None:
         self._original, self._seen = original, dict(vars(original))
@@ -31,7 +32,7 @@ class RecipeEdits:
 
 
 def warn_of_eval_mode(run: Run) -> None:
-    """A lone layer in eval mode is a frozen BatchNorm. A whole part is a pretrained model, as it arrived."""
+    """Warn of trained submodules in eval mode. A single layer, such as a frozen BatchNorm, is let be."""
     inside: tuple[str, ...] = ()
     for name, module in run.model.named_modules():
         if module.training or f"{name}.".startswith(inside) or next(module.children(), None) is None:
@@ -45,7 +46,25 @@ def warn_of_eval_mode(run: Run) -> None:
             )
 
 
+def require_wide_weights(run: Run) -> None:
+    """Refuse trained parameters in 16 bits under torch's optimizers, which round most updates away."""
+    for optimizer in run.optimizers:
+        if not type(optimizer).__module__.startswith("torch.optim."):
+            continue  # others may round stochastically, or keep float32 copies
+        held = {p for group in optimizer.param_groups for p in group["params"] if p.requires_grad}
+        if narrow := {p for p in held if p.dtype in (torch.bfloat16, torch.float16)}:
+            names = {parameter: name for name, parameter in run.model.named_parameters()}
+            parameter = next(each for each in (*names, *narrow) if each in narrow)
+            name = repr(names[parameter]) if parameter in names else "outside the model"
+            raise EngineError(
+                f"the trained parameter {name} is in {parameter.dtype}, where "
+                f"{type(optimizer).__name__} would round most updates away. Add the plugin amp, which makes "
+                "the weights float32, or bf16, which keeps them in 16 bits; or call model.float()"
+            )
+
+
 def require_trainable(run: Run) -> None:
+    """Refuse a recipe whose data or optimizers could not see training through."""
     recipe = run.recipe
     if recipe.train_data is None:
         raise EngineError("the recipe has no train_data")
@@ -72,6 +91,7 @@ def require_trainable(run: Run) -> None:
 
 
 def _has_one_position(data: Any) -> bool:
+    """Whether a second pass over the data would move the first."""
     if isinstance(data, DataLoader):
         return data.persistent_workers or hasattr(data, "state_dict")
     return isinstance(data, Iterator)

@@ -1,8 +1,8 @@
-"""What can be asked of any iterable of batches."""
+"""What the engine can ask of any iterable of batches, and of the loaders and datasets inside it."""
 
 import itertools
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,9 @@ from .containers import leaves
 from .errors import EngineError
 from .torch_private import end_persistent_workers
 
+_DEEPEST = 6
+_COLLECTIONS = ("datasets", "loaders", "samplers")  # attributes that hold several, as in a ConcatDataset
+
 
 def require_iterable(label: str, data: Any) -> None:
     if isinstance(data, str | bytes) or not (isinstance(data, Iterable) or hasattr(data, "__getitem__")):
@@ -20,19 +23,71 @@ def require_iterable(label: str, data: Any) -> None:
 
 
 def one_pass(iterator: Iterator[Any]) -> Iterator[Any]:
-    """For `for` and `islice`, which call `iter` again and would rewind a loader that is its own iterator."""
+    """Wrap an iterator for `for` and `islice`, whose call of `iter` would rewind some loaders."""
     return map(next, itertools.repeat(iterator))
 
 
+def length(data: Any) -> int | None:
+    """`len(data)`, or None for data that has no length."""
+    try:
+        return len(data)
+    except Exception:  # streams raise TypeError, NotImplementedError and worse
+        return None
+
+
+def outermost(data: Any, having: str) -> list[Any]:
+    """`data` if it has the attribute, or else the outermost loaders, samplers and datasets in it that do."""
+    found, seen, level = [], {id(data)}, [data]
+    for _ in range(_DEEPEST):
+        found += [part for part in level if hasattr(part, having)]
+        inner = {id(each): each for part in level if not hasattr(part, having) for each in _wrapped(part)}
+        level = [each for key, each in inner.items() if key not in seen]
+        seen.update(inner)
+    return found
+
+
+def _wrapped(wrapper: Any) -> Iterator[Any]:
+    """The attributes of an object that look like a loader, a sampler or a dataset."""
+    for name, value in getattr(wrapper, "__dict__", {}).items():
+        values: Iterable[Any] = [value]
+        if isinstance(value, list | tuple | dict) and str(name).endswith(_COLLECTIONS):
+            values = value.values() if isinstance(value, dict) else value
+        for each in values:
+            gives_data = any(hasattr(type(each), method) for method in ("__iter__", "__getitem__"))
+            if gives_data and not isinstance(each, Mapping | torch.Tensor | torch.nn.Module):
+                yield each
+
+
+def data_loaders(data: Any) -> list[DataLoader[Any]]:
+    """`data` if it is a DataLoader, or else the DataLoaders that it wraps."""
+    return [each for each in outermost(data, "worker_init_fn") if isinstance(each, DataLoader)]
+
+
+def set_epoch(data: Any, epoch: int, *, legacy: bool = False) -> None:
+    """Call `set_epoch` on the data, or else on the samplers and datasets inside it.
+
+    With `legacy` it reaches only a loader's own sampler and dataset, as it did before checkpoint format 3.
+    """
+    for loader in filter(_needs_new_workers, data_loaders(data)):
+        end_persistent_workers(loader)
+    parts = outermost(data, "set_epoch")
+    if legacy:
+        near = [data, *(getattr(data, name, None) for name in ("sampler", "batch_sampler", "dataset"))]
+        near.append(getattr(near[2], "sampler", None))
+        parts = [part for part in parts if any(part is each for each in near)]
+    for part in parts:
+        part.set_epoch(epoch)
+
+
 def keeps_workers(data: Any) -> bool:
-    """Whether a pass goes on with the last one's workers, which `set_epoch` may have to replace."""
+    """Whether the data is a DataLoader whose next pass uses the worker processes of its last one."""
     return isinstance(data, DataLoader) and data.persistent_workers and not _needs_new_workers(data)
 
 
-def _needs_new_workers(data: Any) -> bool:
-    """Workers have copies of the dataset. Only Hugging Face's streams share their epoch with theirs."""
-    dataset = data.dataset if isinstance(data, DataLoader) and data.persistent_workers else None
-    return hasattr(dataset, "set_epoch") and not _is_hugging_face(dataset)
+def _needs_new_workers(loader: DataLoader[Any]) -> bool:
+    """Persistent workers' copies of a dataset miss `set_epoch`, unless it is a Hugging Face stream."""
+    datasets = outermost(loader.dataset, "set_epoch") if loader.persistent_workers else []
+    return not all(map(_is_hugging_face, datasets))
 
 
 def _is_hugging_face(data: Any) -> bool:
@@ -40,32 +95,12 @@ def _is_hugging_face(data: Any) -> bool:
 
 
 def knows_its_position(data: Any) -> bool:
-    """A Hugging Face stream's state leaves out its shuffle buffer, and does not tell whether it has one."""
+    """Whether the data's `state_dict` can resume it. A Hugging Face stream's omits its shuffle buffer."""
     return hasattr(data, "state_dict") and hasattr(data, "load_state_dict") and not _is_hugging_face(data)
 
 
-def set_epoch(data: Any, epoch: int) -> None:
-    """Tell the data, or else the samplers and the dataset inside it."""
-    if _needs_new_workers(data):
-        end_persistent_workers(data)
-    if hasattr(data, "set_epoch"):
-        data.set_epoch(epoch)
-        return
-    batch_sampler = getattr(data, "batch_sampler", None)
-    inner = [getattr(data, "sampler", None), batch_sampler, getattr(batch_sampler, "sampler", None)]
-    for part in {id(part): part for part in [*inner, getattr(data, "dataset", None)]}.values():
-        if part is not None and hasattr(part, "set_epoch"):
-            part.set_epoch(epoch)
-
-
-def length(data: Any) -> int | None:
-    try:
-        return len(data)
-    except Exception:  # streams raise TypeError, NotImplementedError and worse
-        return None
-
-
 def fingerprint(batch: Any) -> int:
+    """A checksum of a batch's tensors, numbers and strings. Checkpoints hold it, so it must not change."""
     checksum = 0
     for leaf in leaves(batch):
         if isinstance(leaf, torch.Tensor) and leaf.layout == torch.strided and not leaf.is_nested:

@@ -1,4 +1,4 @@
-"""Capturing and restoring RNG state, in forms that a checkpoint can hold."""
+"""Seeding, capturing and restoring random number generators, in forms that a checkpoint can hold."""
 
 from __future__ import annotations
 
@@ -13,10 +13,12 @@ import torch
 
 from .containers import as_plain
 
+CPU = torch.device("cpu")
 _GENERATORS = (torch.Generator, random.Random, np.random.Generator, np.random.RandomState)
 
 
 def derive_seed(*parts: object) -> int:
+    """A seed that depends on all the parts, and is the same in every process."""
     return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=7).digest(), "little")
 
 
@@ -26,8 +28,15 @@ def seed_all(seed: int) -> None:
     torch.manual_seed(seed)
 
 
+def seed_host(seed: int, torch_seed: int | None = None) -> None:
+    """Seed Python's, numpy's and torch's CPU generator, and leave those of devices alone."""
+    random.seed(seed)
+    np.random.seed(seed % 2**32)
+    torch.default_generator.manual_seed(seed if torch_seed is None else torch_seed)
+
+
 def capture(device: torch.device) -> dict[str, Any]:
-    """The global streams of Python, numpy, torch and the device."""
+    """The state of the global generators of Python, numpy, torch and the device."""
     state = {"python": _get(random), "numpy": _get(np.random), "cpu": torch.get_rng_state()}
     if device.type != "cpu" and hasattr(module := getattr(torch, device.type, None), "get_rng_state"):
         state[device.type] = module.get_rng_state(device)  # type: ignore[union-attr]
@@ -44,7 +53,7 @@ def restore(state: dict[str, Any], device: torch.device) -> None:
 
 @contextmanager
 def undisturbed(device: torch.device, data: Any = None) -> Iterator[None]:
-    """Put back the global streams, and the data's own, afterwards."""
+    """Restore the global generators, and those that `data` keeps, when the block ends."""
     streams, own = capture(device), capture_own(data)
     try:
         yield
@@ -54,7 +63,7 @@ def undisturbed(device: torch.device, data: Any = None) -> Iterator[None]:
 
 
 def capture_own(data: Any) -> dict[str, Any]:
-    """The generators that a loader, its samplers and its dataset keep as attributes."""
+    """The state of the generators that a loader, its samplers and its dataset keep as attributes."""
     return {path: _get(generator) for path, generator in _own(data)}
 
 
@@ -62,6 +71,17 @@ def restore_own(state: dict[str, Any], data: Any) -> None:
     for path, generator in _own(data):
         if path in state:
             _set(generator, state[path])
+
+
+def seed_own(data: Any, seed: int) -> None:
+    """Seed the generators that `capture_own` finds."""
+    for _, generator in _own(data):
+        if isinstance(generator, torch.Generator):
+            generator.manual_seed(seed)
+        elif isinstance(generator, np.random.Generator):
+            generator.bit_generator.state = type(generator.bit_generator)(seed).state
+        else:
+            generator.seed(seed)
 
 
 def _own(holder: Any, path: str = "", depth: int = 3) -> Iterator[tuple[str, Any]]:

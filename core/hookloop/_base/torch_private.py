@@ -43,6 +43,12 @@ def end_persistent_workers(loader: Any) -> None:
     loader._iterator = None
 
 
+def update_index_sampler(loader: Any) -> None:
+    """Give a loader's present sampler to its persistent iterator, which would keep the first it saw."""
+    if loader._iterator is not None:
+        loader._iterator._index_sampler = loader._index_sampler
+
+
 def current_pass(loader: Any) -> object:
     """An object that is replaced when a loader that keeps its iterator starts another pass."""
     return getattr(loader._iterator, "_sampler_iter", loader._iterator)

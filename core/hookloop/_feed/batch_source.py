@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 from torch.utils.data import DataLoader
@@ -12,25 +12,32 @@ from .._api.run import Run
 from .._api.run_state import Pass, Requests, RunState
 from .._base import rng
 from .._base.errors import EngineError
-from .._base.loaders import fingerprint, knows_its_position, length, set_epoch
+from .._base.loaders import fingerprint, knows_its_position
 from .._base.ranks import Ranks
 from .._base.torch_private import current_pass
 from .._base.weights_only import why_unsafe
 from .._plugins.manager import Trace
-from .duplicates import warn_of_duplicates
-from .prepare import preparations, unless_stopped
-from .seek import Seek, after_epoch
+from .feed import Feed
+from .prepare import unless_stopped
+from .seek import Seek, after_epoch, division_of
+from .share import Division, Share, require_same_stream
 
 log = logging.getLogger("hookloop")
 
 
 class BatchSource:
-    """This rank's training batches. It never reads ahead, so its position is that of the data."""
+    """Gives this rank's training batches, a window at a time, and saves and restores its position."""
 
     def __init__(
-        self, run: Run, ranks: Ranks, live: RunState, set_accumulate: Callable[[int], None], traced: Trace
+        self,
+        run: Run,
+        ranks: Ranks,
+        live: RunState,
+        feed: Feed,
+        set_accumulate: Callable[[int], None],
+        traced: Trace,
     ) -> None:
-        self._run, self._ranks, self._set_accumulate = run, ranks, set_accumulate
+        self._run, self._ranks, self._feed, self._set_accumulate = run, ranks, feed, set_accumulate
         self._requests, self._iterating = live.requests, live.iterating
         self._next = traced("loading data", "(train_data)", next)
         self._data: Any = run.recipe.train_data
@@ -38,7 +45,9 @@ class BatchSource:
         self.index = 0
         """The batches of this pass that have been trained on."""
         self._exhausted = False
-        self._iterator: Iterator[Any] | None = None
+        self._share: Share | None = None
+        self._division = Division()
+        """How the latest pass was divided among the ranks."""
         self._last: Any = None
         self._origin: dict[str, Any] = {}
         """The random streams as they were when this pass began."""
@@ -46,34 +55,43 @@ class BatchSource:
         """The state to go on from, while there is no pass under way that would know better."""
         self._paused: tuple[object, dict[str, Any]] | None = None
         """A paused DataLoader's pass and generators, to tell whether the caller has iterated it meanwhile."""
-        self._compared = ranks.world_size == 1
 
     def prepare(self, epoch: int) -> None:
         """Let all the recipe's data do its long work for an epoch. May raise `Stopped`."""
         self._end_pause()
-        unless_stopped(self._requests, self._ranks, preparations(self._run, epoch))
+        sets: dict[str | None, Any] = {"train": self._run.recipe.train_data}
+        self._feed.prepare(sets | dict(self._run.eval_sets), epoch, self._requests)
         self._set_accumulate(epoch)
 
     def start(self) -> None:
         """Begin the pass of `run.epoch`."""
         data: Any = self._run.recipe.train_data
         if data is not self._data:
-            self._data, self._stateful = data, knows_its_position(data)
+            self._data, self._stateful, self._division = data, knows_its_position(data), Division()
         if (saved := self._saved) is not None:
-            after_epoch(self._run, self._data, saved)
+            after_epoch(self._run, self._feed, self._data, saved)
             self._saved = None
-        set_epoch(self._data, self._run.epoch)
+        self._feed.tell(self._data, self._run.epoch)
         self.index, self._exhausted, self._last = 0, False, None
+        self._origin = {
+            "global": rng.capture(self._run.device),
+            "own": rng.capture_own(self._data),
+            "shared": self._feed.streams.state,
+        }
+        self._share = None  # so that the last pass's workers end first
+        try:
+            self._share = self._feed.for_training(self._data, self._division)
+        except Exception as error:
+            error.add_note(f"While starting to read train_data in epoch {self._run.epoch}.")
+            raise
+        self._division = self._share.division
         self._announce()
-        self._origin = {"global": rng.capture(self._run.device), "own": rng.capture_own(self._data)}
-        self._iterator = iter(self._data)
 
     def resume(self) -> None:
         """Get back to the saved position in the epoch. May raise `Stopped`."""
-        if self._saved is None and self._iterator is None:
+        if self._saved is None and self._share is None:
             self.start()
             return
-        self._compared = True
         self._seek(self._ranks, self._requests)
         self._announce()
 
@@ -81,15 +99,16 @@ class BatchSource:
         saved = self._saved
         if saved is not None and saved["exhausted"] and saved["asked"] is not None:
             saved = None  # the epoch only has to be closed
-        seek = Seek(self._run, self._data, saved)
+        seek = Seek(self._run, self._feed, self._data, saved)
         with rng.undisturbed(self._run.device):
             unless_stopped(requests, ranks, seek.steps())
         if saved is not None:
-            self._iterator, self._last, self._origin = seek.iterator, seek.last, saved["origin"]
+            self._share, self._last, self._origin = seek.share, seek.last, saved["origin"]
             self._saved, self._exhausted = None, saved["exhausted"]
 
     def _announce(self) -> None:
-        self._iterating.now = Pass("train", self._data, tuple(self._ranks.gather(length(self._data))))
+        size = self._share.length if self._share else self.index  # without one, the pass is over
+        self._iterating.now = Pass("train", self._data, tuple(self._ranks.gather(size)))
 
     def take(self) -> list[Any]:
         """The batches of the next window: `accumulate` of them, or fewer at the end of the pass."""
@@ -97,13 +116,17 @@ class BatchSource:
             self._end_pause()
         if self._saved is not None and not self._exhausted:  # the data was iterated in a pause, on this rank
             self._seek(Ranks(), Requests())
-        if self._exhausted or self._iterator is None:
-            return []
+        batches = [] if self._exhausted or self._share is None else self._read()
+        if self._division.by == "stride":
+            require_same_stream(self._share, self._ranks)
+        return batches
+
+    def _read(self) -> list[Any]:
         batches: list[Any] = []
         count = self._run.recipe.accumulate
         try:
             while len(batches) < count:
-                batches.append(self._next(self._iterator))
+                batches.append(self._next(self._share))
         except StopIteration:
             pass
         except Exception as error:
@@ -112,9 +135,6 @@ class BatchSource:
         self._exhausted = len(batches) < count
         if batches:
             self._last = batches[-1]
-        if not self._compared and self.index == 0:
-            warn_of_duplicates(self._run, self._ranks, self._data, batches)
-        self._compared = True
         return batches
 
     def advance(self, count: int) -> None:
@@ -137,7 +157,7 @@ class BatchSource:
 
     def pause(self) -> None:
         """Keep the pass where it is while the caller's code runs, which may iterate the same loader."""
-        if isinstance(self._data, DataLoader) and self._iterator is not None and not self._paused:
+        if isinstance(self._data, DataLoader) and self._share is not None and not self._paused:
             self._paused = current_pass(self._data), rng.capture_own(self._data)
 
     def _end_pause(self) -> None:
@@ -157,15 +177,21 @@ class BatchSource:
         if failed:  # the data may be past a window that was not trained on
             self._end_pause()
             self._let_go(self._position() | {"exhausted": False, "asked": None, "last": None})
-        elif self._stateful or (getattr(self._data, "num_workers", False) and not self._requests.stop):
+        elif self._must_let_go():
             self._let_go(self.state_dict())
         else:
             self.pause()
 
+    def _must_let_go(self) -> bool:
+        """A pass that may have workers is kept only for a stop. Others may change a state unnoticed."""
+        if hasattr(self._data, "set_data_context"):
+            return not self._requests.stop
+        return self._stateful or (bool(getattr(self._data, "num_workers", 0)) and not self._requests.stop)
+
     def _let_go(self, saved: dict[str, Any] | None) -> None:
         """End the pass, and with it any workers. A one-shot iterator is its own position, and is kept."""
-        if self._iterator is not None and self._iterator is not self._data:
-            self._saved, self._iterator, self._last, self._paused = saved, None, None, None
+        if self._share is not None and not self._share.is_one_shot:
+            self._saved, self._share, self._last, self._paused = saved, None, None, None
 
     def state_dict(self) -> dict[str, Any] | None:
         if self._paused:
@@ -173,29 +199,31 @@ class BatchSource:
             self.pause()
         if self._saved is not None or not self._origin:
             return self._saved
-        asked = self._data.state_dict() if self._stateful else None
+        can_ask = self._stateful and self._share is not None and self._share.is_where_the_data_is
+        asked = self._data.state_dict() if can_ask else None
         if problem := asked is not None and why_unsafe(asked):
             log.warning("a checkpoint cannot hold train_data's state (%s); a resume will replay it", problem)
             self._stateful, asked = False, None
         return self._position() | {"asked": asked, "last": fingerprint(self._last)}
 
     def _position(self) -> dict[str, Any]:
-        own = rng.capture_own(self._data)
-        return {"index": self.index, "exhausted": self._exhausted, "origin": self._origin, "own": own}
+        return {
+            "index": self.index,
+            "exhausted": self._exhausted,
+            "origin": self._origin,
+            "own": rng.capture_own(self._data),
+            "division": self._division._asdict(),
+        }
 
     def load_state_dict(self, state: dict[str, Any] | None) -> None:
-        self._saved, self._iterator, self._origin, self._paused = state, None, {}, None
+        self._saved, self._share, self._origin, self._paused = state, None, {}, None
         self.index, self._exhausted = (state["index"], state["exhausted"]) if state else (0, False)
+        self._division = division_of(state)
 
     def regroup(self, states: list[Any]) -> bool:
-        """Load the states of another number of ranks. False if the data cannot share out the rest anew.
-
-        Data that can has `_hookloop_regroup(its states)`: this rank's state and its batches done, or None.
-        """
-        able = hasattr(type(self._data), "_hookloop_regroup") and all(
-            each and each["asked"] for each in states
-        )
-        share = self._data._hookloop_regroup([each["asked"] for each in states]) if able else None
+        """Load the states of another number of ranks. False if the data cannot divide the rest anew."""
+        able = hasattr(self._data, "regroup_states") and all(each and each["asked"] for each in states)
+        share = self._data.regroup_states([each["asked"] for each in states]) if able else None
         if not all(self._ranks.gather(share is not None)) or share is None:
             return False
         exhausted = all(each["exhausted"] for each in states)

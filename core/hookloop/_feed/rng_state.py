@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import random
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -15,8 +16,8 @@ from .._base import rng
 class RngState:
     """This rank's RNG state in training, which is set aside while the caller's code runs."""
 
-    def __init__(self, run: Run) -> None:
-        self._run = run
+    def __init__(self, run: Run, before_parting: Callable[[], None]) -> None:
+        self._run, self._before_parting = run, before_parting
         self._set_aside: dict[str, Any] | None = None
         """Training's state. It is None before the first start, and while training runs."""
         self._callers: dict[str, Any] | None = None
@@ -31,6 +32,7 @@ class RngState:
             self._callers = rng.capture(run.device)
             rng.restore(self._set_aside, run.device)
         if self._shared:  # dropout has to differ between ranks
+            self._before_parting()
             drawn = torch.randint(2**62, (), device="cpu").item()
             torch.manual_seed(rng.derive_seed(drawn, run.rank, run.global_train_step))
         self._set_aside, self._shared = None, False

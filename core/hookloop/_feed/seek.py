@@ -12,8 +12,10 @@ from torch.utils.data import DataLoader
 
 from .._api.run import Run
 from .._base import rng
-from .._base.loaders import fingerprint, keeps_workers, knows_its_position, one_pass, set_epoch
+from .._base.loaders import fingerprint, keeps_workers, knows_its_position
 from .._base.torch_private import end_persistent_workers
+from .feed import Feed
+from .share import Division, Share
 
 log = logging.getLogger("hookloop")
 
@@ -25,30 +27,34 @@ further the epoch has got. Data that knows its own position is spared that:
 
 
 class Seek:
-    """To the middle of an epoch. Every rank runs one, also if it has no `saved` state to get back to."""
+    """Goes to a saved position within an epoch: by the data's own state, or else by reading it again."""
 
-    def __init__(self, run: Run, data: Any, saved: dict[str, Any] | None) -> None:
-        self._run, self._data, self._saved = run, data, saved
-        self.iterator: Iterator[Any] | None = None
+    def __init__(self, run: Run, feed: Feed, data: Any, saved: dict[str, Any] | None) -> None:
+        self._run, self._feed, self._data, self._saved = run, feed, data, saved
+        self.share: Share | None = None
         self.last: Any = None
 
     def steps(self) -> Generator[None, None, None]:
-        run, data, saved = self._run, self._data, self._saved
+        """Do the work, yielding often. A rank without a `saved` position has none to do."""
+        run, feed, data, saved = self._run, self._feed, self._data, self._saved
         if saved is None:
             return
         if keeps_workers(data) and run.epoch == 1:
             end_persistent_workers(data)
         elif keeps_workers(data):
-            _start_workers(data)
-        set_epoch(data, run.epoch)
+            _start_workers(feed, data)
+        feed.tell(data, run.epoch)
         rng.restore(saved["origin"]["global"], run.device)
         rng.restore_own(saved["origin"]["own"], data)
         asked = _load_position(data, saved)
         if asked and isinstance(data, DataLoader) and data.num_workers:
             _warn_of_workers()
-        self.iterator = iter(data)
         if not asked:
-            yield from self._replay(one_pass(self.iterator), saved)
+            feed.streams.state = saved["origin"].get("shared")
+        self.share = feed.resumed(data, division_of(saved), first=saved["index"] if asked else 0)
+        if not asked:
+            yield from self._replay(self.share, saved)
+            self.share.take_checksum()  # the ranks have compared these batches before
         rng.restore_own(saved["own"], data)
 
     def _replay(self, batches: Iterator[Any], saved: dict[str, Any]) -> Iterator[None]:
@@ -69,12 +75,17 @@ class Seek:
             )
 
 
-def after_epoch(run: Run, data: Any, saved: dict[str, Any]) -> None:
-    """Leave the data as the previous epoch left it."""
+def division_of(saved: dict[str, Any] | None) -> Division:
+    """How a saved pass was divided. The state of a pass that was not divided need not say so."""
+    return Division(**(saved or {}).get("division", {}))
+
+
+def after_epoch(run: Run, feed: Feed, data: Any, saved: dict[str, Any]) -> None:
+    """Put the data into the state that it had when the saved epoch ended."""
     with rng.undisturbed(run.device):
         asked = _load_position(data, saved)
         if keeps_workers(data):
-            _start_workers(data)
+            _start_workers(feed, data)
         elif asked and isinstance(data, DataLoader):
             iter(data)  # restoring a finished pass draws a seed that the whole run never drew
     rng.restore_own(saved["own"], data)
@@ -86,8 +97,8 @@ def _load_position(data: Any, saved: dict[str, Any]) -> bool:
     return asked
 
 
-def _start_workers(data: Any) -> None:
-    iter(data)  # only a loader's first pass draws its persistent workers' seed
+def _start_workers(feed: Feed, data: Any) -> None:
+    feed.resumed(data, Division())  # only a loader's first pass draws its persistent workers' seed
     _warn_of_workers()
 
 

@@ -2,18 +2,15 @@
 
 from __future__ import annotations
 
-import itertools
 import logging
 import math
 import traceback
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Generator, Iterable, Iterator
+from contextlib import closing, contextmanager
 from dataclasses import replace
 from typing import Any
-from weakref import WeakSet
 
 import torch
-from torch.utils.data import DistributedSampler
 
 from .._api.failures import is_out_of_memory, note_batch, place
 from .._api.metrics import Metrics, Sums, is_loss
@@ -23,15 +20,17 @@ from .._api.step_log import StepLog
 from .._base import rng
 from .._base.containers import describe, map_leaves
 from .._base.errors import EngineError
-from .._base.loaders import length, one_pass, set_epoch
 from .._base.modes import restoring_modes
 from .._base.ranks import Ranks
+from .._feed.feed import Feed
+from .._feed.share import Share, require_same_stream
 from .._plugins.manager import Hooks, Trace
 from .._step.call import StepCall, call_in_context
 from .._step.examples import ExampleCounter
 from .._step.pieces import Cutter
 from .._step.prepared import Preparer
 from .._step.results import interpret
+from .gather import Numbered, gather_on_disk
 from .rounds import in_rounds
 from .rows import rows
 from .score import Rows, score
@@ -49,43 +48,46 @@ class Evaluator:
         hooks: Hooks,
         ranks: Ranks,
         live: RunState,
+        feed: Feed,
         preparer: Preparer,
         scored: ScoredWeights,
         keep_rows: Callable[[str, Rows], None] | None,
         traced: Trace,
     ) -> None:
-        self._run, self._hooks, self._ranks = run, hooks, ranks
+        self._run, self._hooks, self._ranks, self._feed = run, hooks, ranks, feed
         self._requests, self._iterating = live.requests, live.iterating
         self._preparer, self._scored, self._keep_rows = preparer, scored, keep_rows
         self._score = traced("scoring", "(recipe)", score)
-        self._seen: WeakSet[Any] = WeakSet()
 
     def evaluate(self, data: Iterable[Any], name: str | None = None, scored: bool = True) -> dict[str, float]:
         """All ranks' means and scores. A set with a `name` is part of training, and may raise `Stopped`."""
         run, sums, count = self._run, Sums(), 0
-        found: Rows | None = [] if run.recipe.score and scored else None
+        found: list[Numbered] | None = [] if run.recipe.score and scored else None
         examples = ExampleCounter(self._ranks)
-        self._warn_of_uneven_sampler(getattr(data, "sampler", None))
-        with rng.undisturbed(run.device, data if name else None):
-            if name:
-                set_epoch(data, run.epoch)
-            lengths = tuple(self._ranks.gather(length(data)))
-            with self._scored.applied(), self._evaluating(Pass(name, data, lengths)):
-                for batch, counts in in_rounds(
-                    one_pass(iter(data)),
-                    self._ranks,
-                    stop=lambda: bool(name) and self._requests.stop,
-                    idle=lambda: examples.decide([]),
-                ):
-                    metrics, own, results = self._evaluate_batch(count, batch, examples, found is not None)
-                    if counts:
-                        self._hooks.report(run=run, event=Event("step", "eval", metrics))
-                        sums.include(own)
-                        count += 1
-                    if counts and found is not None:
-                        found += results
+        with (
+            rng.undisturbed(run.device, data if name else None),
+            self._scored.applied(),
+            self._evaluating(Pass(name, data, ())),
+        ):
+            share = self._feed.for_evaluation(data, run.epoch if name else None)
+            self._iterating.now = Pass(name, data, tuple(self._ranks.gather(share.length)))
+            for batch, counts in in_rounds(
+                share,
+                self._ranks,
+                stop=lambda: bool(name) and self._requests.stop,
+                idle=lambda: examples.decide([]),
+            ):
+                metrics, own, results = self._evaluate_batch(count, batch, examples, found is not None)
+                if counts:
+                    self._hooks.report(run=run, event=Event("step", "eval", metrics))
+                    sums.include(own)
+                    count += 1
+                if counts and found is not None:
+                    found += [(count, row) for row in results]
+        if share.division.by == "stride":
+            require_same_stream(share, self._ranks)
         means = self._means(sums, count, name)
-        return means if found is None else means | self._scores(found, data, name, means)
+        return means if found is None else means | self._scores(found, share, name, means)
 
     def _evaluate_batch(
         self, index: int, batch: Any, examples: ExampleCounter, with_rows: bool
@@ -138,23 +140,16 @@ class Evaluator:
         log.warning("out of memory in %s: splitting %s", place(self._run, step), describe(step.batch))
         return [each for half, part in halves for each in self._in_halves(function, half, share * part)]
 
-    def _scores(self, found: Rows, data: Any, name: str | None, means: dict[str, float]) -> dict[str, float]:
+    def _scores(
+        self, found: list[Numbered], share: Share, name: str | None, means: dict[str, float]
+    ) -> dict[str, float]:
         with rng.undisturbed(self._run.device):
-            scores: dict[str, float] = self._score(self._run, self._ranks, found, data, name, self._keep_rows)
+            scores: dict[str, float] = self._score(
+                self._run, self._ranks, found, share, name, self._keep_rows
+            )
         for key in scores.keys() & means.keys():
             raise EngineError(f"score and step both give {key!r}; rename one of them")
         return scores
-
-    def _warn_of_uneven_sampler(self, sampler: Any) -> None:
-        if isinstance(sampler, DistributedSampler) and sampler not in self._seen:
-            self._seen.add(sampler)
-            if (size := length(sampler.dataset)) != sampler.total_size:
-                log.warning(
-                    "evaluation is not exact: its DistributedSampler gives %d items for %s; "
-                    "use sampler=range(rank, len(dataset), world_size) or hookloop.data.Batches",
-                    sampler.total_size,
-                    size,
-                )
 
     def _means(self, sums: Sums, count: int, name: str | None) -> dict[str, float]:
         whole, label = Sums(), f"eval_data {name!r}" if name else "the data to evaluate"
@@ -171,26 +166,36 @@ class Evaluator:
             )
         return means
 
-    def forward(self, data: Iterable[Any]) -> Iterator[dict[str, Any]]:
-        """One dict for each sequence. The caller's code runs between batches, in its own modes."""
-        run, streams = self._run, rng.capture(self._run.device)
-        own = Pass(None, data, (length(data),) * run.world_size)  # ranks do not wait for each other here
-        batches = enumerate(itertools.chain.from_iterable([data]))  # calls `iter` at the first `next`
+    def forward(self, data: Iterable[Any], collect: bool) -> Iterator[dict[str, Any]]:
+        """One dict for each sequence: this rank's as they come, or with `collect` all of them on rank 0."""
+        run = self._run
         with self._scored.applied():
-            while True:
-                self._scored.enter()  # the caller may have trained in between
-                with rng.undisturbed(run.device), self._evaluating(own):
-                    rng.restore(streams, run.device)
-                    if (numbered := next(batches, None)) is None:
-                        self._ranks.wait()  # the others' batches need this rank's shards
-                        return
-                    ready = self._forward_batch(*numbered)
-                    streams = rng.capture(run.device)
-                try:
-                    yield from ready
-                except GeneratorExit:
-                    self._ranks.wait()
-                    raise
+            with rng.undisturbed(run.device), self._evaluating(Pass(None, data, ())):
+                share = self._feed.for_evaluation(data, None, together=collect)
+                streams = rng.capture(run.device)
+            with closing(self._forward_batches(share, streams, collect)) as found:
+                yield from gather_on_disk(found, share, self._ranks) if collect else (row for _, row in found)
+
+    def _forward_batches(self, share: Share, streams: dict[str, Any], collect: bool) -> Generator[Numbered]:
+        """The caller's code runs between batches, in its own modes and with its own random numbers."""
+        run, batches = self._run, enumerate(share)
+        own = Pass(None, share.data, (share.length,) * run.world_size)  # ranks do not wait for each other
+        while True:
+            self._scored.enter()  # the caller may have trained in between
+            with rng.undisturbed(run.device), self._evaluating(own):
+                rng.restore(streams, run.device)
+                if (numbered := next(batches, None)) is None:
+                    self._ranks.wait()  # the others' batches need this rank's shards
+                    break
+                ready = self._forward_batch(*numbered)
+                streams = rng.capture(run.device)
+            try:
+                yield from ((numbered[0], row) for row in ready)
+            except GeneratorExit:
+                self._ranks.wait()
+                raise
+        if collect:
+            require_same_stream(share, self._ranks)
 
     def _forward_batch(self, index: int, batch: Any) -> Rows:
         step = Step("forward", index, batch, notes := StepLog(), self._run)

@@ -1,60 +1,69 @@
-"""Bringing every rank's rows to the first, each sequence once."""
+"""Bringing every rank's rows to rank 0, in the order of the dataset."""
 
 from __future__ import annotations
 
-import hashlib
-import itertools
-import logging
 import pickle
 import tempfile
 from collections.abc import Iterable, Iterator
+from operator import itemgetter
 from typing import Any
 
-from torch.utils.data import DistributedSampler
-
+from .._base.loaders import outermost
 from .._base.ranks import Ranks
-from .._base.spool import Spool
+from .._feed.share import Share
 
-log = logging.getLogger("hookloop")
+Row = dict[str, Any]
+Numbered = tuple[int, Row]
+"""A row, after the number of its batch in this rank's pass."""
+_Keyed = tuple[tuple[int, ...], Row]
 
-Result = dict[str, Any]
 _PARCEL_BYTES = 2**22
 
 
-def on_first_rank(results: Iterable[Result], data: Any, ranks: Ranks) -> Iterator[Result]:
-    """Every rank's results on rank 0, and none elsewhere. The ranks need no disk in common."""
+def gather_in_memory(rows: Iterable[Numbered], share: Share, ranks: Ranks) -> list[Row]:
+    """All ranks' rows on rank 0, and none on the others. All ranks call this together."""
+    return [row for _, row in sorted(_on_first_rank(_keyed(rows, share, ranks), ranks), key=itemgetter(0))]
+
+
+def gather_on_disk(rows: Iterable[Numbered], share: Share, ranks: Ranks) -> Iterator[Row]:
+    """Like `gather_in_memory`, for more rows than memory holds. They wait in a temporary file."""
     with tempfile.TemporaryFile() as file:
-        spool, fingerprint = Spool(file), hashlib.blake2b()
-        for result in results:
-            fingerprint.update(pickle.dumps(result))  # all of it, since tags may repeat
-            if ranks.rank == 0:
-                yield result
-            else:
-                spool.append(result)
-        waiting = itertools.islice(spool, _without_repeats(len(spool), data))
-        if len(set(ranks.gather(fingerprint.digest()))) == 1:
-            waiting = itertools.islice(spool, 0)
-            if ranks.rank == 0:
-                log.warning("all ranks gave the same results, which count once; shard the data")
-        while any(parcels := ranks.gather(_parcel(waiting))):
-            if ranks.rank == 0:
-                yield from (result for parcel in parcels for result in parcel)
+        offsets = []
+        for key, row in _on_first_rank(_keyed(rows, share, ranks), ranks):
+            offsets.append((key, file.tell()))
+            pickle.dump(row, file)
+        for _, offset in sorted(offsets):
+            file.seek(offset)
+            yield pickle.load(file)
 
 
-def _without_repeats(count: int, data: Any) -> int:
-    """A DistributedSampler evens out the ranks by ending some with a sequence that another one has had."""
-    samplers = getattr(data, "sampler", None), getattr(getattr(data, "batch_sampler", None), "sampler", None)
-    for sampler in samplers:
-        if type(sampler) is DistributedSampler and count == len(sampler):
-            return len(range(sampler.rank, len(sampler.dataset), sampler.num_replicas))  # type: ignore[arg-type]
-    return count
+def _keyed(rows: Iterable[Numbered], share: Share, ranks: Ranks) -> Iterator[_Keyed]:
+    """Each row with a key to sort by. Data that reorders its dataset has `seq_idx` turned into its index."""
+    renumbers = hasattr(share.data, "dataset_indices")
+    by_batch = share.division.by or outermost(share.data, "set_data_context")
+    by_item = outermost(share.data, "num_replicas")  # as a DistributedSampler divides
+    for count, (batch, row) in enumerate(rows):
+        seq_idx = row["seq_idx"] if isinstance(row.get("seq_idx"), int) else -1
+        if renumbers and 0 <= seq_idx < len(indices := share.data.dataset_indices()):
+            seq_idx = row["seq_idx"] = indices[seq_idx]
+        yield (seq_idx, batch if by_batch else count if by_item else 0, ranks.rank), row
 
 
-def _parcel(results: Iterator[Result]) -> list[Result]:
-    parcel, size = [], 0
-    for result in results:
-        parcel.append(result)
-        size += sum(getattr(value, "nbytes", 0) + 200 for value in result.values())
-        if size > _PARCEL_BYTES:
-            break
-    return parcel
+def _on_first_rank(rows: Iterator[_Keyed], ranks: Ranks) -> Iterator[_Keyed]:
+    """The other ranks spool their rows, and then send them in parcels. They need no disk in common."""
+    if ranks.rank == 0:
+        yield from rows
+        while any(parcels := ranks.gather(list[_Keyed]())):
+            yield from (row for parcel in parcels for row in parcel)
+        return
+    with tempfile.TemporaryFile() as file:
+        for row in rows:
+            pickle.dump(row, file)
+        end = file.tell()
+        file.seek(0)
+        while True:
+            parcel, full = [], min(file.tell() + _PARCEL_BYTES, end)
+            while file.tell() < full:
+                parcel.append(pickle.load(file))
+            if not any(ranks.gather(parcel)):
+                return

@@ -1,4 +1,4 @@
-"""A forward function's result, sequence by sequence."""
+"""Turning the result of a recipe's `forward` into rows, one for each sequence."""
 
 from __future__ import annotations
 
@@ -15,8 +15,10 @@ from .._base.errors import EngineError
 
 def rows(result: Any, batch: Any) -> list[dict[str, Any]]:
     """A forward function's result as one dict per sequence, without padding."""
-    outputs = result if isinstance(result, Mapping) else {"output": _column("result", result, tensor=True)}
-    columns = {key: _column(repr(key), value) for key, value in outputs.items()}
+    if isinstance(result, Mapping):
+        columns = {key: _column(repr(key), value) for key, value in (named_parts(result) or {}).items()}
+    else:
+        columns = {"output": _column("result", result, tensor=True)}
     for key in ("seq_tag", "seq_idx"):
         value = columns.get(key, (named_parts(batch) or {}).get(key))
         if value is not None:
@@ -35,6 +37,9 @@ def rows(result: Any, batch: Any) -> list[dict[str, Any]]:
 
 
 def _column(name: str, value: Any, tensor: bool = False) -> Any:
+    """One of forward's values as something that has one element for each sequence."""
+    if isinstance(value, Tensor) and value.is_nested:
+        return _column(name, list(value.unbind()))
     if isinstance(value, Tensor) and value.ndim:
         value = value.detach().cpu()
         return (value.float() if value.dtype == torch.bfloat16 else value).numpy(force=True)

@@ -14,19 +14,22 @@ from .._base.containers import describe
 from .._base.errors import EngineError
 from .._base.numbers import scalar
 from .._base.ranks import Ranks
-from .gather import on_first_rank
+from .._feed.share import Share
+from .gather import Numbered, gather_in_memory
 
 Rows = list[dict[str, Any]]
 
 
 def score(
-    run: Run, ranks: Ranks, rows: Rows, data: Any, name: str | None, keep: Callable[[str, Rows], None] | None
+    run: Run,
+    ranks: Ranks,
+    own: list[Numbered],
+    share: Share,
+    name: str | None,
+    keep: Callable[[str, Rows], None] | None,
 ) -> dict[str, float]:
     """Each rank gives its rows, and all get the scores. Only the first calls `keep` and the recipe."""
-    if ranks.world_size > 1:
-        rows = list(on_first_rank(rows, data, ranks))
-    if all("seq_idx" in row for row in rows):
-        rows.sort(key=lambda row: row["seq_idx"])
+    rows = gather_in_memory(own, share, ranks)
 
     def compute() -> dict[str, float]:
         assert run.recipe.score

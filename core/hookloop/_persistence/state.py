@@ -37,6 +37,7 @@ class TrainingState:
     plugins: PluginStates
     counters: Stateful
     position: Stateful
+    feed: Stateful
     ranks: RankStates
     scored: ScoredWeights
 
@@ -53,6 +54,7 @@ class TrainingState:
             **self.plugins.state_dict(),
             "counters": self.counters.state_dict(),
             "position": self.position.state_dict(),
+            "feed": self.feed.state_dict(),
             "finished": self.run.finished,
             "in_loop": False,
             "world_size": self.run.world_size,
@@ -113,6 +115,7 @@ class TrainingState:
         with taking_whole_tensors(self.run.model):
             self.plugins.load_state_dict(state)
         self.counters.load_state_dict(state["counters"])
+        self.feed.load_state_dict(state["feed"])
         self.position.load_state_dict(state["position"])
         self.requests.finished = state.get("finished")
         self.ranks.load_state_dict(state["ranks"], state["world_size"])
@@ -128,6 +131,7 @@ class TrainingState:
         with taking_whole_tensors(self.run.model):
             self.plugins.load_state_dict(state)
         self.counters.load_state_dict(state["counters"])
+        self.feed.load_state_dict(state["feed"])
 
     def _plan(self, state: dict[str, Any]) -> Plan:
         plan = self.structure.plan(state["structure"])

@@ -101,7 +101,7 @@ def _largest(data: Any) -> tuple[Any, str]:
     if shapes:
         number = max(range(len(shapes)), key=lambda each: (math.prod(shapes[each]), shapes[each][1]))
         batch = (
-            data._batch(number) if isinstance(data, Batches) else next(itertools.islice(data, number, None))
+            data.batch(number) if isinstance(data, Batches) else next(itertools.islice(data, number, None))
         )
         return batch, f"number {number + 1} of {len(shapes)}"
     largest, most, until = None, -1, time.monotonic() + _SCAN_SECONDS

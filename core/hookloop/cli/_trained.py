@@ -106,7 +106,6 @@ def evaluate(data: str | None, **options: Any) -> None:
 @with_flags
 def forward(out: Path, data: str | None, **options: Any) -> None:
     """Write the model's output for each sequence."""
-    from .._inference.gather import on_first_rank
     from . import _results
 
     _refuse_own_file(out, options["run_dir"])
@@ -115,9 +114,7 @@ def forward(out: Path, data: str | None, **options: Any) -> None:
     if len(sets) > 1 and "dev" not in sets:
         raise BadSetting(f"the recipe has several eval_data; choose with --data {' or --data '.join(sets)}")
     batches = sets.get("dev", next(iter(sets.values())))
-    results = engine.forward(batches)
-    if ranks.world_size > 1:
-        results = on_first_rank(results, batches, ranks)
+    results = engine.forward(batches, collect=True)
     if ranks.rank > 0:
         list(results)  # empty, once this rank's have been handed over
         return

@@ -3,7 +3,7 @@
 import logging
 from dataclasses import dataclass, field, replace
 
-from ._position import rank_and_count
+from ._cursor import rank_and_count
 
 log = logging.getLogger("hookloop.data")
 
@@ -12,6 +12,8 @@ _NOTABLE_PADDING = 0.1
 
 @dataclass
 class Accounts:
+    """Counts for one epoch on all ranks. `padded_frames` includes the padding, and `frames` does not."""
+
     sequences: int = 0
     filtered: int = 0
     oversize: int = 0
@@ -31,7 +33,7 @@ class Accounts:
 
 @dataclass
 class Tally(Accounts):
-    """Of batches as they were loaded, whose items need not have the lengths that the plan went by."""
+    """Counts of the batches that were really made, whose items may have other lengths than planned."""
 
     oversize_sequences: set[int] = field(default_factory=set)
 
@@ -47,7 +49,7 @@ class Tally(Accounts):
 
 
 class Reporter:
-    """Its lines name no epoch, which would make a pass over evaluation data read as training."""
+    """Logs the accounts of each pass. The lines name no epoch, since the pass may be an evaluation."""
 
     def __init__(self) -> None:
         self._warned: set[str] = set()
@@ -58,7 +60,7 @@ class Reporter:
         return first
 
     def report(self, accounts: Accounts, known: bool = True) -> None:
-        """The padding is not `known` when the items have other lengths than planned."""
+        """Log the line for a pass. The padding is not `known` when items have other lengths than planned."""
         warn = bool(accounts.filtered or accounts.oversize) and self._is_first("limits")
         if rank_and_count()[0] == 0:
             log.log(
@@ -70,7 +72,7 @@ class Reporter:
             )
 
     def correct(self, planned: Accounts, tally: Tally) -> None:
-        """At the end of a pass whose items had other lengths than planned."""
+        """Log the real padding, at the end of a pass whose items had other lengths than planned."""
         warn = tally.padding > planned.padding + _NOTABLE_PADDING and self._is_first("padding")
         advice = "; a dataset that resamples in set_epoch defeats ordering by length, unlike partition or Mix"
         if rank_and_count()[0] == 0:
@@ -78,11 +80,4 @@ class Reporter:
                 logging.WARNING if warn else logging.INFO,
                 "items had other lengths than planned: the %d batches read here had %.1f%% padding%s",
                 *(tally.batches, 100 * tally.padding, advice * warn),
-            )
-
-    def split(self) -> None:
-        if self._is_first("splits"):
-            log.warning(
-                "items are longer than planned, so batches are split to stay within the budget and "
-                "there are more than len() says; supply lengths that no item exceeds, for every key"
             )

@@ -1,33 +1,33 @@
 """`Batches`: its options, its passes over the data, and its position."""
 
 import logging
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, replace
-from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from .._api.engine_aware import DataContext
 from .._base.errors import EngineError, require_int, suggest
+from .._base.loaders import length
 from ._accounts import Accounts, Reporter, Tally
-from ._collation import Collate, Collation
+from ._collation import Collate, Collation, Collator
+from ._cursor import Cursor, merge, next_batch, rank_and_count, warn_changed
+from ._epochs import DatasetEpoch
 from ._items import Batch
 from ._lengths_file import LengthsFile
 from ._mix import Mix
+from ._overflow import PlannedPass
 from ._plan import ORDERS, Plan
-from ._position import Position, merge, next_batch, rank_and_count, warn_changed
-from ._reading import Loaded, Reader, is_indexable, map_in_order, size_of
+from ._reading import BatchReader, Loaded, Reader, is_indexable, pinned
 from ._rules import Chunk, PerKey, Rules, chunk_per_key, per_key
 from ._stream import Stream
 from ._survey import Counts, Survey, check_lengths
 
 log = logging.getLogger("hookloop.data")
-
-_TOLD: dict[int, int] = {}
-"""By `id`, the epoch that a dataset was last told. Several `Batches` may share one."""
 
 
 class Batches:
@@ -49,7 +49,8 @@ class Batches:
         max_len: Leave out longer sequences.
         workers: Processes that read an indexable dataset. They change neither order nor content.
         seed: With the epoch, it decides the order and the random numbers that the dataset draws.
-        pad: By key, the value to pad with instead of 0.
+            By default it is the run's seed, or 0 outside an engine.
+        pad: By key, the value to pad with instead of 0, or of -100 for an integer key `labels`.
         collate: Makes a batch, a mapping, from a list of items, instead of the padding.
     """
 
@@ -67,14 +68,14 @@ class Batches:
         min_len: PerKey | None = None,
         max_len: PerKey | None = None,
         workers: int = 0,
-        seed: int = 0,
+        seed: int | None = None,
         pad: Mapping[str, float] | None = None,
         collate: Collate | None = None,
     ) -> None:
         require_int("max_seqs", max_seqs, 1, optional=True)
         require_int("partition", partition, 1)
         require_int("workers", workers, 0)
-        require_int("seed", seed, 0, bounded=False)
+        require_int("seed", seed, 0, bounded=False, optional=True)
         if order not in ORDERS:
             raise EngineError(f"unknown order {order!r}{suggest(str(order), ORDERS)}")
         self.dataset = dataset
@@ -103,27 +104,31 @@ class Batches:
             chunk_per_key(chunk),
         )
         self._order, self._length_key, self._partition = order, length_key, int(partition)
-        self._workers, self._seed = int(workers), int(seed)
+        self._workers, self._own_seed = int(workers), None if seed is None else int(seed)
         self._collation = Collation({} if pad is None else pad, collate)
         self._given = check_lengths(lengths, self._items)
+        self._dataset_epoch = DatasetEpoch(dataset)
         self._survey: Survey | None = None
-        self._planned: tuple[int, Plan] | None = None
+        self._planned: tuple[tuple[int, DataContext], Plan] | None = None
         self._stream: Stream | None = None
-        self._position = Position(epoch=1)
-        self._loaded, self._reporter = False, Reporter()
-        self._unfinished: list[Position] = []
+        self._reporter, self._context = Reporter(), DataContext()
+        self._cursor = Cursor(epoch=1)
+        self._loaded = False
+        """Whether the next pass goes on from `_cursor`, which `load_state_dict` has set."""
+        self._training: Cursor | None = None
+        """The cursor of the engine's training pass, which other passes in the meantime do not affect."""
+        self._training_is_next = False
+        self._dataset_indices: list[int] = []
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the epoch, from 1, of the passes that follow. The dataset is told too."""
         require_int("epoch", epoch, 1 if self._partition > 1 else 0)
-        if epoch != self._position.epoch:
-            self._loaded, self._unfinished = False, []
-        if not self._loaded:
-            self._position = Position(int(epoch))
-        self._tell_dataset(self._position.epoch)
+        if epoch != self._cursor.epoch or not self._loaded:
+            self._cursor, self._loaded = Cursor(int(epoch)), False
+        self._tell_dataset(self._cursor.epoch)
 
     def __len__(self) -> int:
-        """This rank's batches in this epoch."""
+        """The number of this rank's planned batches in this epoch."""
         if not self._indexable:
             raise TypeError("a stream's number of batches is not known")
         return len(self._share(self._plan()))
@@ -141,173 +146,216 @@ class Batches:
             key: getattr(accounts, key) for key in ("sequences", "filtered", "oversize", "batches", "padding")
         }
 
+    def batch(self, number: int) -> Batch:
+        """Read the batch that `shapes()[number]` describes, without moving the position."""
+        if not self._indexable:
+            stream = self._new_stream()
+            return stream.collate(next(islice(stream, number, None)), self._stream_size())
+        planned = self._share(self._plan())[number]
+        return next(self._planned_pass(Cursor(self._cursor.epoch)).batches(range(planned, planned + 1)))
+
     def state_dict(self) -> dict[str, int]:
-        return asdict(self._position)
+        """The position of the engine's training pass, or else of the latest pass."""
+        return asdict(self._training or self._cursor)
 
     def load_state_dict(self, state: Mapping[str, int]) -> None:
         """Make the next pass go on from a saved position, unless another epoch is set first."""
-        self._position, self._loaded, self._unfinished = Position.read(state), True, []
+        self._cursor, self._loaded, self._training = Cursor.read(state), True, None
 
-    def _hookloop_prepare(self, epoch: int, path: Path | None) -> Iterator[None]:
-        """For the engine: measure the dataset, a little at a time, and keep the lengths at `path`."""
-        if self._indexable:
+    # The protocol `EngineAware`, which describes these four methods.
+
+    def set_data_context(self, context: DataContext) -> None:
+        self._context, self._training_is_next = context, not context.evaluation
+
+    def prepare_epoch(
+        self, epoch: int | None, path: Path | None, fresh: bool = False
+    ) -> Generator[None, None, object]:
+        if not self._indexable:
+            return None
+        if epoch is not None:
             self.set_epoch(epoch)
-            yield from self._surveying(LengthsFile(path, writes=rank_and_count()[0] == 0) if path else None)
+        if fresh:
+            self._survey = None
+        yield from self._surveying(LengthsFile(path, rank_and_count()[0] == 0) if path else None, fresh)
+        return self._plan().checksum, self._surveyed().layout.first_tag
 
-    def _hookloop_regroup(self, states: Sequence[Mapping[str, int]]) -> tuple[dict[str, int], int] | None:
-        """For the engine: from the states of another number of ranks, this one's, and its batches done."""
-        if any(each.keys() != asdict(self._position).keys() for each in states):
-            return None  # of other data, or of a subclass that saves more
-        (position, ahead), (rank, ranks) = merge([Position.read(each) for each in states]), rank_and_count()
+    def regroup_states(self, states: Sequence[Mapping[str, int]]) -> tuple[dict[str, int], int] | None:
+        if any(each.keys() != asdict(self._cursor).keys() for each in states):
+            return None  # they are states of other data, or of a subclass that saves more
+        (cursor, ahead), (rank, ranks) = merge([Cursor.read(each) for each in states]), rank_and_count()
         if ahead:
-            log.warning("split batches had put the ranks out of step, so %d batches come again", ahead)
-        return asdict(replace(position, ranks=ranks)), len(range(rank, position.batches, ranks))
+            log.warning("overflowing batches had put the ranks out of step, so %d batches come again", ahead)
+        return asdict(replace(cursor, ranks=ranks)), len(range(rank, cursor.batches, ranks))
+
+    def dataset_indices(self) -> Sequence[int]:
+        return self._dataset_indices
 
     def __iter__(self) -> Iterator[Batch]:
-        start = self._position if self._loaded else Position(self._position.epoch)
+        start = self._cursor if self._loaded else Cursor(self._cursor.epoch)
         ranks = rank_and_count()[1]
-        self._position = replace(start, ranks=ranks, parts=start.parts if start.ranks == ranks else 0)
-        self._loaded = False
-        return self._pass(self._position)
+        cursor = replace(start, ranks=ranks, parts=start.parts if start.ranks == ranks else 0)
+        self._cursor, self._loaded = cursor, False
+        if self._training_is_next:
+            self._training, self._training_is_next = cursor, False
+        return self._pass(cursor, self._context)
 
-    def _pass(self, position: Position) -> Iterator[Batch]:
-        self._tell_dataset(position.epoch)
-        self._unfinished.append(position)
+    def _pass(self, cursor: Cursor, context: DataContext) -> Iterator[Batch]:
+        batches = self._follow_plan(cursor) if self._indexable else self._follow_stream(cursor)
         try:
-            for batch in self._follow_plan(position) if self._indexable else self._follow_stream(position):
+            self._cursor, self._context = cursor, context
+            self._tell_dataset(cursor.epoch)
+            for batch in batches:
                 yield batch
-                if any(_TOLD[id(each)] != position.epoch for each in self._told):
-                    self._tell_dataset(position.epoch)
+                # Another pass over this object, or over its dataset, may have run in the meantime.
+                self._cursor, self._context, self._training_is_next = cursor, context, False
+                self._dataset_epoch.restore(cursor.epoch, context.legacy)
         finally:
-            if position in self._unfinished:
-                self._unfinished.remove(position)
-            # The same object may be evaluated on in the middle of a training pass, which then goes on.
-            if self._unfinished and self._position is position:
-                self._position = self._unfinished[-1]
+            batches.close()
+            if self._training is cursor:
+                self._training = None
+            self._context = self._context._replace(evaluation=False)
 
-    def _follow_plan(self, position: Position) -> Iterator[Batch]:
+    def _follow_plan(self, cursor: Cursor) -> Generator[Batch, None, None]:
         plan = self._plan()
-        if (position.batches or position.parts) and position.checksum != plan.checksum:
-            position.batches, position.parts = plan.batch_of(position.mark), 0
-            warn_changed(f"after {position.mark} sequences")
-        position.checksum = plan.checksum
-        numbers, tally, as_planned = self._share(plan, position.batches), Tally(), True
-        if not numbers:
-            self._reporter.report(plan.accounts)
-        for number, (parts, found) in zip(numbers, self._load(numbers, pin=True), strict=True):
-            tally.include(found)
-            if as_planned and found.frames != plan.frames[number]:
+        if (cursor.batches or cursor.parts) and cursor.checksum != plan.checksum:
+            cursor.batches, cursor.parts = plan.batch_of(cursor.mark), 0
+            warn_changed(f"after {cursor.mark} sequences")
+        cursor.checksum = plan.checksum
+        if self._context.evaluation:
+            self._dataset_indices = plan.dataset_indices.tolist()
+        numbers, as_planned = self._share(plan, cursor.batches), True
+        whole = len(numbers) == len(plan.shapes) and not cursor.parts
+
+        def compare_with_plan(number: int, loaded: Loaded) -> None:
+            nonlocal as_planned
+            if as_planned and loaded.tally.frames != plan.frames[number]:
                 as_planned = False
-                self._recheck([index for _, index, _, _ in plan.pieces(number)])
+                self._recheck([index for _, index, _, _ in plan.rows(number)])
             if number == numbers[0]:
                 self._reporter.report(plan.accounts, known=as_planned)
-            if number == numbers[-1] and len(numbers) == len(plan.shapes):
-                plan.counted = tally.correct(plan.accounts)
-            if len(parts) > 1:
-                self._reporter.split()
-            for batch in parts[position.parts : -1]:
-                position.parts += 1
-                yield batch
-            position.batches, position.parts = position.batches + position.ranks, 0
-            position.mark = plan.sequences_before(position.batches)
-            yield from parts[-1:]
-        if not as_planned:
-            self._reporter.correct(plan.accounts, tally)
 
-    def _follow_stream(self, position: Position) -> Iterator[Batch]:
+        if not numbers:
+            self._reporter.report(plan.accounts)
+            return
+        planned_pass = self._planned_pass(cursor)
+        yield from planned_pass.batches(
+            numbers, self._workers, torch.cuda.is_initialized(), compare_with_plan
+        )
+        if whole:
+            plan.counted = planned_pass.tally.correct(plan.accounts)
+        if not as_planned:
+            self._reporter.correct(plan.accounts, planned_pass.tally)
+
+    def _follow_stream(self, cursor: Cursor) -> Generator[Batch, None, None]:
         # An iterator cannot start again, so what was read ahead from it must not be thrown away.
         if self._stream is None or not isinstance(self.dataset, Iterator):
             self._stream = self._new_stream()
+            if self._context.evaluation:
+                self._dataset_indices = self._stream.dataset_indices = []
         stream, rank = self._stream, rank_and_count()[0]
-        skip = position.batches = max(position.batches, stream.accounts.batches)
+        skip = cursor.batches = max(cursor.batches, stream.accounts.batches)
         for group in stream:
             read = stream.accounts.batches
-            if read == position.mark and stream.checksum != position.checksum:
+            if read == cursor.mark and stream.checksum != cursor.checksum:
                 warn_changed(f"after {skip} batches")
-            if read > skip and (read - 1) % position.ranks == rank:
-                position.batches += position.ranks
-                position.mark, position.checksum = read, stream.checksum
-                yield _pinned(stream.collate(group, self._stream_size()))
-        if stream.accounts.batches < position.mark:
+            if read > skip and (read - 1) % cursor.ranks == rank:
+                cursor.batches += cursor.ranks
+                cursor.mark, cursor.checksum = read, stream.checksum
+                yield pinned(stream.collate(group, self._stream_size()))
+        if stream.accounts.batches < cursor.mark:
             warn_changed("at its end")
         self._reporter.report(stream.accounts)
 
     def _stream_size(self) -> int:
         # How many sequences a filter will leave is not known until the end.
-        size = None if self._rules.min_len or self._rules.max_len else size_of(self.dataset)
+        size = None if self._rules.min_len or self._rules.max_len else length(self.dataset)
         return -1 if size is None else size
 
-    def _batch(self, number: int) -> Batch:
-        """One of this rank's batches, for a trial. It does not move the position."""
-        if not self._indexable:
-            stream = self._new_stream()
-            return stream.collate(next(islice(stream, number, None)), self._stream_size())
-        return self._loader()(self._share(self._plan())[number]).parts[0]
-
     def _share(self, plan: Plan, start: int = 0) -> range:
+        """The numbers of this rank's planned batches, from `start` on."""
         rank, ranks = rank_and_count()
         return range(next_batch(start, rank, ranks), len(plan.shapes), ranks)
 
     @property
     def _items(self) -> Any:
-        """What is measured and read. Of a `Mix`, the plan selects each epoch's share."""
-        return self.dataset._corpora if isinstance(self.dataset, Mix) else self.dataset
+        """What is measured and read: the dataset, or all the corpora of a `Mix`."""
+        return self.dataset.corpora if isinstance(self.dataset, Mix) else self.dataset
+
+    @property
+    def _seed(self) -> int:
+        return self._context.seed if self._own_seed is None else self._own_seed
+
+    @property
+    def _random_epoch(self) -> int:
+        """The epoch that seeds random numbers. Every evaluation draws those of the first."""
+        return 1 if self._context.evaluation and not self._context.legacy else self._cursor.epoch
 
     def _reader(self) -> Reader:
-        return Reader(self._items, self._seed, self._position.epoch)
+        return Reader(self._items, self._seed, self._random_epoch)
+
+    def _run_collation(self) -> Collation:
+        return replace(self._collation, ignore_labels=not self._context.legacy)
 
     def _new_stream(self) -> Stream:
         rules = replace(self._rules, max_frames=self._budget())
-        return Stream(self._reader(), rules, self._length_key, self._collation)
+        return Stream(self._reader(), rules, self._length_key, self._run_collation())
 
-    def _loader(self) -> Callable[[int], Loaded]:
-        survey = self._surveyed()
-        return partial(self._reader().load, survey.layout, survey.collator, self._plan())
-
-    def _load(self, numbers: range, pin: bool = False) -> Iterator[Loaded]:
-        workers = min(self._workers, len(numbers))
-        return map_in_order(self._loader(), numbers, workers, pin and torch.cuda.is_initialized())
+    def _planned_pass(self, cursor: Cursor) -> PlannedPass:
+        layout = self._surveyed().layout
+        reader = BatchReader(self._reader(), layout, Collator(self._run_collation(), layout), self._plan())
+        return PlannedPass(reader, cursor, self._context.legacy, Tally())
 
     def _budget(self) -> dict[str, int]:
         if self._budget_of is None:
             return self._rules.max_frames
-        epoch = self._position.epoch
+        epoch = self._cursor.epoch
         budget = per_key(f"max_frames({epoch})", self._budget_of(epoch), 1)
         if budget.keys() != self._rules.max_frames.keys():
             raise EngineError(f"max_frames({epoch}) must limit the same keys as max_frames(1) does")
         return budget
 
     def _plan(self) -> Plan:
-        survey, epoch = self._surveyed(), self._position.epoch
-        if self._planned is None or self._planned[0] != epoch:
-            selection = None
-            if isinstance(self.dataset, Mix):  # anew for each pass over the data, like the order
-                selection = self._items.select((epoch - 1) // self._partition + 1, self._seed)
-            rules = survey.rules.with_budget(self._budget())
-            options = self._order, self._partition, self._seed, epoch, selection
-            self._planned = epoch, Plan(survey.lengths, survey.key, rules, *options)
+        survey, key = self._surveyed(), (self._cursor.epoch, self._context)
+        if self._planned is None or self._planned[0] != key:
+            cycle = (self._random_epoch - 1) // self._partition
+            plan = Plan(
+                survey.lengths,
+                survey.key,
+                survey.rules.with_budget(self._budget()),
+                order=self._order,
+                partition=self._partition,
+                seed=self._seed,
+                cycle=cycle,
+                part=(self._cursor.epoch - 1) % self._partition,
+                selection=self._items.select(cycle + 1, self._seed)
+                if isinstance(self.dataset, Mix)
+                else None,
+                legacy=self._context.legacy,
+            )
+            self._planned = key, plan
         return self._planned[1]
 
     def _surveyed(self) -> Survey:
-        for _ in self._surveying(None):
+        for _ in self._surveying(None, fresh=False):
             pass
         assert self._survey
         return self._survey
 
-    def _surveying(self, file: LengthsFile | None) -> Iterator[None]:
-        epoch, survey, items = self._position.epoch, self._survey, self._items
+    def _surveying(self, file: LengthsFile | None, fresh: bool) -> Iterator[None]:
+        """Measure the dataset unless that has been done, yielding often."""
+        epoch, survey, items = self._cursor.epoch, self._survey, self._items
         if survey and survey.epoch in (1, epoch) and survey.size == len(items):
             return
-        # As in the first epoch, or a resumed run would plan by other lengths than a whole one;
-        # but a dataset that has another size there has other items, and is measured in each epoch.
-        self._tell_dataset(1)
-        first_size = len(items)
-        self._tell_dataset(epoch)
+        # It is measured as in the first epoch, or a resumed run would plan by other lengths than a whole one.
+        # But a dataset that has another size there has other items, and is measured in each epoch.
+        with self._dataset_as_in(1):
+            first_size = len(items)
         like = 1 if len(items) == first_size else epoch
         with self._dataset_as_in(like):
-            reader, given = Reader(items, self._seed, like), check_lengths(self._given, items)
+            # Not the run's seed, so that lengths which `len()` measured before there was a run stay valid.
+            reader, given = Reader(items, self._own_seed or 0, like), check_lengths(self._given, items)
             survey = Survey(reader, self._rules, self._order, self._length_key, given, self._collation)
-            yield from survey.measure(self._workers, file)
+            yield from survey.measure(self._workers, file, fresh)
         self._survey, self._planned = survey, None
 
     def _recheck(self, indices: list[int]) -> None:
@@ -316,15 +364,15 @@ class Batches:
                 survey.recheck(indices)
 
     def _count(self) -> Accounts:
-        """The plan's accounts, unless a pass has shown others, or the dataset has resampled."""
-        survey, plan, epoch = self._surveyed(), self._plan(), self._position.epoch
+        """The plan's accounts, unless a pass has counted others or the dataset has resampled its items."""
+        survey, plan, epoch = self._surveyed(), self._plan(), self._cursor.epoch
         if plan.counted is None and hasattr(self.dataset, "set_epoch") and epoch != survey.epoch:
             self._tell_dataset(epoch)
             if survey.differs(self._reader()):
-                tally = Tally()
-                for loaded in self._load(range(len(plan.shapes))):
-                    tally.include(loaded.tally)
-                plan.counted = tally.correct(plan.accounts)
+                counting = self._planned_pass(Cursor(epoch))
+                for _ in counting.batches(range(len(plan.shapes)), self._workers):
+                    pass
+                plan.counted = counting.tally.correct(plan.accounts)
         plan.counted = plan.counted or plan.accounts
         return plan.counted
 
@@ -334,20 +382,7 @@ class Batches:
         try:
             yield
         finally:
-            self._tell_dataset(self._position.epoch)
+            self._tell_dataset(self._cursor.epoch)
 
     def _tell_dataset(self, epoch: int) -> None:
-        if hasattr(self.dataset, "set_epoch"):
-            self.dataset.set_epoch(epoch)
-            _TOLD.update(dict.fromkeys(map(id, self._told), epoch))
-
-    @property
-    def _told(self) -> list[Any]:
-        datasets = self._items.datasets if isinstance(self.dataset, Mix) else [self.dataset]
-        return [each for each in datasets if hasattr(each, "set_epoch")]
-
-
-def _pinned(batch: Batch) -> Batch:
-    if not torch.cuda.is_initialized():
-        return batch
-    return {key: each.pin_memory() if isinstance(each, torch.Tensor) else each for key, each in batch.items()}
+        self._dataset_epoch.set(epoch, self._context.legacy)

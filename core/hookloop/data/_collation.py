@@ -21,10 +21,12 @@ class Collation:
 
     pad: Mapping[str, Any]
     function: Collate | None
+    ignore_labels: bool = True
+    """Pad a signed integer key named `labels` with -100, which torch's losses ignore."""
 
     def __post_init__(self) -> None:
         if not isinstance(self.pad, Mapping):
-            raise EngineError(f"pad must give a value by key, as in {{'labels': -100}}, not {self.pad!r}")
+            raise EngineError(f"pad must give a value by key, as in {{'tokens': 1}}, not {self.pad!r}")
         for key, value in self.pad.items():
             if not isinstance(value, Number | np.bool_):
                 raise EngineError(f"pad[{key!r}] must be a number, not {value!r}")
@@ -35,11 +37,13 @@ class Collation:
 
 
 class Collator:
-    """The options, applied to one dataset's keys."""
+    """Makes batches from the items of one dataset, whose keys `layout` describes."""
 
     def __init__(self, options: Collation, layout: Layout) -> None:
         self.function, self._forms = options.function, layout.forms
         self._padding = {}
+        if options.ignore_labels and (labels := layout.forms.get("labels")) and labels.dtype.kind == "i":
+            self._padding["labels"] = np.array(-100, labels.dtype)
         for key, value in options.pad.items() if layout.keys else ():
             layout.require("pad", key)
             form = layout.forms[key]
@@ -92,7 +96,7 @@ def _custom(function: Collate, items: list[Item]) -> tuple[Batch, list[int]]:
 
 
 def _as_dtype(key: str, value: Any, dtype: np.dtype[Any]) -> NDArray[Any]:
-    """Floats are rounded. Any other change of the value is refused."""
+    """A padding value in its key's dtype. Floats are rounded, and any other change of it is refused."""
     try:
         if dtype == BFLOAT16:
             return torch.full((), value, dtype=torch.bfloat16).view(torch.int16).numpy().view(BFLOAT16)

@@ -19,7 +19,7 @@ _ARRAYS = (np.ndarray, torch.Tensor)
 
 
 class Form(NamedTuple):
-    """What a numeric key holds, and the item that showed it."""
+    """The dtype, rank and frame shape of a numeric key, and the index of the item that they come from."""
 
     dtype: np.dtype[Any]
     rank: int
@@ -28,17 +28,20 @@ class Form(NamedTuple):
 
 
 class Layout:
-    """The keys of a dataset, learnt from its first item. Items that we do not pad are `raw`."""
+    """The keys of a dataset, learnt from its first item. `raw` items go to a user's `collate` unchanged."""
 
     def __init__(self, items: Iterable[object], length_key: str | None, raw: bool) -> None:
         self._raw = raw
         # None stands for values that are passed on in a list: strings, and all else that is not numeric.
         self.forms: dict[str, Form | None] = {}
         self.first_lengths: dict[str, int] = {}
+        self.first_tag = ""
         undecided: list[str] = []
         # An empty list has no dtype, so a later item must tell.
         for index, each in enumerate(islice(items, 100)):
             item = _mapping(each, index)
+            if index == 0 and isinstance(tag := item.get("seq_tag"), str):
+                self.first_tag = tag
             undecided = list(item) if index == 0 else [key for key in undecided if key in item]
             for key in undecided:
                 array = None if key == "seq_tag" else _as_array(item[key])
@@ -66,7 +69,7 @@ class Layout:
             raise EngineError(f"{option} names {key!r}, but item 0 has no array of numbers there{advice}")
 
     def check(self, raw: object, index: int) -> Item:
-        """The item with its numeric values as arrays. A raw one needs only its lengths."""
+        """Check an item against the first, and turn its numeric values into arrays unless it is raw."""
         given = raw if type(raw) is dict else _mapping(raw, index)
         if self._raw:
             return self._as_given(given, index)
@@ -85,10 +88,10 @@ class Layout:
                 if value is None or value.dtype != dtype or value.ndim != rank or value.shape[1:] != frame:
                     found = f"a {type(given[key]).__name__} that is no array of numbers"
                     if value is not None:
-                        found = _describe(value.dtype, value.ndim, value.shape[1:])
+                        found = _form_text(value.dtype, value.ndim, value.shape[1:])
                     raise EngineError(
                         f"{_name(given, index)}: key {key!r} holds {found}, "
-                        f"but in item {example} it holds {_describe(dtype, rank, frame)}"
+                        f"but in item {example} it holds {_form_text(dtype, rank, frame)}"
                     )
             elif key != "seq_tag" and isinstance(value, _ARRAYS) and _as_array(value) is not None:
                 raise EngineError(f"{_name(given, index)}: key {key!r} holds an array, but not so in item 0")
@@ -148,6 +151,6 @@ def _name(item: Mapping[str, Any], index: int) -> str:
     return f"{name} from {item['corpus']!r}" if isinstance(item.get("corpus"), str) else name
 
 
-def _describe(dtype: np.dtype[Any], rank: int, frame: tuple[int, ...]) -> str:
+def _form_text(dtype: np.dtype[Any], rank: int, frame: tuple[int, ...]) -> str:
     shape = ", ".join(["length", *map(str, frame)]) if rank else ""
     return f"dtype {'bfloat16' if dtype == BFLOAT16 else dtype}, rank {rank}, shape ({shape})"

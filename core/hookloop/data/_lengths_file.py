@@ -15,13 +15,13 @@ log = logging.getLogger("hookloop.data")
 
 @dataclass
 class LengthsFile:
-    """It only saves time. A file that cannot be read or written costs a reading of the data, and no more."""
+    """A cache of measured lengths. If it cannot be read or written, the data is just measured again."""
 
     path: Path
     writes: bool
 
     def load(self, epoch: int) -> tuple[str, Ints] | None:
-        """What was measured, and a row of lengths for each item so far."""
+        """A description of the data that was measured, and a row of lengths for each item so far."""
         try:
             with self.path.open("rb") as file, np.load(file) as saved:
                 return (str(saved["subject"]), saved["lengths"]) if saved["epoch"] == epoch else None

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from .._base.errors import EngineError, suggest
+from .._base.loaders import set_epoch
 from .._base.rng import derive_seed
 from ._plan import Ints
 from ._reading import is_indexable
@@ -35,24 +36,24 @@ class Mix:
                     f"the corpus {name!r} is a {'Mix' if isinstance(dataset, Mix) else 'stream'}; "
                     "Mix needs plain datasets with a length and indexing, such as lists"
                 )
-        self._corpora = Corpora(dict(datasets), _fractions({} if weights is None else weights, datasets))
+        self.corpora = Corpora(dict(datasets), _fractions({} if weights is None else weights, datasets))
         self._epoch = 1
         self._selected: Ints | None = None
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the epoch, from 1, whose items `len` and indexing give. The datasets are told too."""
-        self._corpora.set_epoch(epoch)
+        self.corpora.set_epoch(epoch)
         self._epoch, self._selected = epoch, None
 
     def __len__(self) -> int:
         return len(self._selection())
 
     def __getitem__(self, index: int) -> Any:
-        return self._corpora[int(self._selection()[index])]
+        return self.corpora[int(self._selection()[index])]
 
     def _selection(self) -> Ints:
         if self._selected is None:
-            self._selected = self._corpora.select(self._epoch, seed=0)
+            self._selected = self.corpora.select(self._epoch, seed=0)
         return self._selected
 
 
@@ -76,10 +77,10 @@ def _fractions(weights: Mapping[str, Any], datasets: Mapping[str, Any]) -> dict[
 
 
 class Corpora:
-    """The datasets end to end. That is the same in each epoch, so it is what `Batches` measures.
+    """The datasets of a `Mix`, end to end. `Batches` measures this, since it is the same in each epoch.
 
-    Indices beyond the end go round again. An item's repetitions within an epoch thus have
-    indices of their own, and with them random numbers of their own.
+    Indices beyond the end wrap around. Each repetition of an item within an epoch thus has
+    its own index, and with it its own random numbers.
     """
 
     def __init__(self, datasets: dict[str, Any], weights: dict[str, Fraction]) -> None:
@@ -92,8 +93,7 @@ class Corpora:
 
     def set_epoch(self, epoch: int) -> None:
         for dataset in self.datasets:
-            if hasattr(dataset, "set_epoch"):
-                dataset.set_epoch(epoch)
+            set_epoch(dataset, epoch)
         self._starts = self._count()
 
     def __len__(self) -> int:

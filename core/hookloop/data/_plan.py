@@ -18,6 +18,7 @@ _LAPLACE_BIN = 1000
 
 
 def arrange(order: str, lengths: Ints, seed: int) -> Ints:
+    """The indices of the sequences in one of `ORDERS`."""
     if order == "default":
         return np.arange(len(lengths))
     if order in ("sorted", "sorted_reverse"):
@@ -37,9 +38,10 @@ def _argsort(lengths: Ints, reverse: bool) -> Ints:
 
 
 class Plan:
-    """The batches of all ranks. A batch is a run of pieces; a piece is a sequence, or a chunk of one.
+    """The batches of all ranks in one epoch. Each row of a batch is a sequence, or a chunk of one.
 
-    A `selection` holds the indices to plan with, instead of each item once. They may go round again.
+    An epoch is the `part`-th of `partition` parts of the `cycle`-th pass over the data. A `selection` holds
+    the indices to plan with, instead of each item once; indices beyond the dataset's end wrap around.
     """
 
     def __init__(
@@ -47,17 +49,21 @@ class Plan:
         lengths: Lengths,
         key: str,
         rules: Rules,
+        *,
         order: str,
         partition: int,
         seed: int,
-        epoch: int,
-        selection: Ints | None = None,
+        cycle: int,
+        part: int,
+        selection: Ints | None,
+        legacy: bool,
     ) -> None:
         self.rules = rules
         if selection is not None:
             lengths = {each: values[selection % max(len(values), 1)] for each, values in lengths.items()}
-        cycle, part = divmod(epoch - 1, partition)
-        ordered = arrange(order, lengths[key], derive_seed(seed, "order", cycle))
+        # A slice of a laplace order would hold only short or only long sequences, so each part is ordered.
+        by_part = order == "laplace" and partition > 1 and not legacy
+        ordered = arrange("random" if by_part else order, lengths[key], derive_seed(seed, "order", cycle))
         # Filtering comes first, so that sub-epochs are even and the last seq_idx is num_seqs - 1.
         admitted = np.flatnonzero(np.broadcast_to(rules.admits(lengths), len(ordered))[ordered])
         if 0 < len(admitted) < partition:
@@ -67,49 +73,54 @@ class Plan:
         size, extra = divmod(len(admitted), partition)
         first, stop = (each * size + min(each, extra) for each in (part, part + 1))
         self.indices = ordered[admitted[first:stop]]
+        if by_part:
+            within = arrange(order, lengths[key][self.indices], derive_seed(seed, "order", cycle, part))
+            self.indices = self.indices[within]
+        self.dataset_indices = self.indices
+        """By `seq_idx`, the index in the dataset. For a `Mix`, `indices` counts in the corpora instead."""
         # A filtered sequence is counted in the sub-epoch whose stretch of the order it lies in.
         edges = np.append(admitted, len(ordered))
         stretch = (len(ordered) if part == partition - 1 else edges[stop]) - (edges[first] if part else 0)
 
-        pieces = {each: lengths[each].take(self.indices) for each in lengths}
+        rows = {each: lengths[each].take(self.indices) for each in lengths}
         if selection is not None:
             self.indices = selection[self.indices]
         self.seq_idx = np.arange(len(self.indices))
         self.chunk_numbers: Ints | None = None
         if rules.chunk:
-            counts = rules.count_chunks(pieces)
+            counts = rules.count_chunks(rows)
             self.seq_idx = np.repeat(self.seq_idx, counts)
             self.chunk_numbers = np.arange(len(self.seq_idx)) - (np.cumsum(counts) - counts)[self.seq_idx]
-            pieces = {each: pieces[each][self.seq_idx] for each in pieces}
+            rows = {each: rows[each][self.seq_idx] for each in rows}
             for each, (size, step) in rules.chunk.items():
-                pieces[each] = np.clip(pieces[each] - self.chunk_numbers * step, 0, size)
+                rows[each] = np.clip(rows[each] - self.chunk_numbers * step, 0, size)
 
-        rooms = np.broadcast_to(rules.room(pieces), len(self.seq_idx))
+        rooms = np.broadcast_to(rules.room(rows), len(self.seq_idx))
         counts = np.fromiter(map(len, fill(zip(rooms.tolist(), repeat(None)))), np.int64)
         self.starts = np.concatenate([[0], np.cumsum(counts)])
-        longest = np.maximum.reduceat(pieces[key], self.starts[:-1])
+        longest = np.maximum.reduceat(rows[key], self.starts[:-1])
         self.shapes: list[tuple[int, int]] = list(zip(counts.tolist(), longest.tolist(), strict=True))
-        self.frames = np.add.reduceat(pieces[key], self.starts[:-1])
+        self.frames = np.add.reduceat(rows[key], self.starts[:-1])
         self.checksum = zlib.crc32(self.starts.data, zlib.crc32(self.indices.data, derive_seed(seed)))
         self.accounts = Accounts(
             sequences=len(self.indices),
             filtered=int(stretch) - len(self.indices),
             oversize=len(np.unique(self.seq_idx[rooms == 0])),
             batches=len(counts),
-            frames=int(pieces[key].sum()),
+            frames=int(rows[key].sum()),
             padded_frames=int(counts @ longest),
         )
         self.counted: Accounts | None = None
         """The accounts of the batches as they really are, once those are known."""
 
-    def pieces(self, number: int) -> Iterator[tuple[int, int, int, int | None]]:
-        """For each piece of a batch: seq_idx, the dataset's index, and the slice of its chunks."""
+    def rows(self, number: int) -> Iterator[tuple[int, int, int, int | None]]:
+        """For each row of a batch: its `seq_idx`, its item's index, and the start and stop of its chunks."""
         start, stop = self.starts[number : number + 2]
         seq_idx = self.seq_idx[start:stop]
         sequences = seq_idx.tolist(), self.indices[seq_idx].tolist()
         if self.chunk_numbers is None:
             return zip(*sequences, repeat(0), repeat(None))
-        # A sequence's last piece is open-ended, in case the item proves longer than planned.
+        # A sequence's last chunk is open-ended, in case the item proves longer than planned.
         chunks = [*self.chunk_numbers[start : stop + 1].tolist(), 0]
         return zip(*sequences, chunks, [following or None for following in chunks[1:]], strict=False)
 

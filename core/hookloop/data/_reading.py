@@ -1,4 +1,4 @@
-"""Reading the dataset, here or in workers, with random streams of each item's own."""
+"""Reading the dataset, in this process or in workers, with the global generators seeded for each item."""
 
 import random
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
@@ -12,21 +12,14 @@ import torch
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from .._base.errors import EngineError
-from .._base.rng import derive_seed
+from .._base.loaders import length
+from .._base.rng import derive_seed, seed_host
 from ._accounts import Tally
 from ._collation import Collator
 from ._items import Batch, Item, Layout
 from ._plan import Plan
-from ._rules import fill
 
 T = TypeVar("T")
-
-
-def size_of(dataset: Any) -> int | None:
-    try:
-        return len(dataset)
-    except Exception:
-        return None
 
 
 def is_indexable(dataset: Any) -> bool:
@@ -35,15 +28,12 @@ def is_indexable(dataset: Any) -> bool:
     if isinstance(dataset, str) or not (hasattr(dataset, "__getitem__") or isinstance(dataset, Iterable)):
         raise EngineError(f"the dataset must be indexable or iterable, not a {type(dataset).__name__}")
     indexing = hasattr(dataset, "__getitem__") and not isinstance(dataset, IterableDataset)
-    return indexing and size_of(dataset) is not None
+    return indexing and length(dataset) is not None
 
 
 def _seed(*parts: object) -> None:
     seed = derive_seed(*parts)
-    random.seed(seed)
-    # The two share an algorithm and would draw the same bits from the same seed.
-    np.random.seed(seed % 2**32)
-    torch.default_generator.manual_seed(seed >> 24)
+    seed_host(seed, torch_seed=seed >> 24)  # from the same seed, torch would draw the same bits as numpy
 
 
 @contextmanager
@@ -57,20 +47,14 @@ def _generators_kept() -> Iterator[None]:
         torch.set_rng_state(cpu)
 
 
-class Loaded(NamedTuple):
-    parts: list[Batch]
-    tally: Tally
-
-
 class Reader:
-    """The dataset as it is in one epoch. `read` and `stream` belong inside `guard()`."""
+    """Reads a dataset with one seed and epoch's random numbers. Call `read` and `stream` in `guard()`."""
 
     def __init__(self, dataset: Any, seed: int, epoch: int) -> None:
         self.dataset, self.seed, self.epoch = dataset, seed, epoch
         # Seeding costs more than the rest of a small item's way into a batch, and a list runs no code.
         self.plain = type(dataset) in (list, tuple) and all(type(item) is dict for item in dataset[:1])
         self.guard: Callable[[], Any] = nullcontext if self.plain else _generators_kept
-        self._held: tuple[int, Item] | None = None
 
     def _seeded(self, index: int, function: Callable[..., T], *args: object) -> T:
         _seed(self.seed, self.epoch, index)
@@ -92,41 +76,76 @@ class Reader:
             yield item
 
     def collate(self, collator: Collator, items: list[Item], num_seqs: int, *number: int) -> Batch:
-        """The user's function may draw random numbers, as for masking. They go by the batch's `number`."""
+        """Make a batch. The random numbers that a user's `collate` draws depend on the batch's `number`."""
         if collator.function is None:
             return collator(items, num_seqs)
         with _generators_kept():
             _seed(self.seed, self.epoch, "collate", *number)
             return collator(items, num_seqs)
 
-    def load(self, layout: Layout, collator: Collator, plan: Plan, number: int) -> Loaded:
-        """A planned batch: one batch, unless its items' lengths are not those that the plan went by."""
-        pieces: list[Item] = []
-        rules, tally = plan.rules, Tally()
-        with self.guard():
-            for seq_idx, index, first, stop in plan.pieces(number):
-                if self._held is None or self._held[0] != index:  # a long recording spans many batches
-                    self._held = index, layout.check(self.read(index), index)
-                item = self._held[1]
-                item["seq_idx"] = seq_idx
-                pieces += rules.cut(item, first, stop) if rules.chunk else (item,)
-        fits = 0 < len(pieces) <= (rules.max_seqs or len(pieces)) and all(
-            len(pieces) * max([len(piece[key]) for piece in pieces]) <= budget
+
+class Loaded(NamedTuple):
+    """A planned batch as it was read: collated, or as `rows` if it has to be grouped anew."""
+
+    batch: Batch | None
+    rows: list[Item]
+    tally: Tally
+
+
+class BatchReader:
+    """Reads and collates the batches of a plan. Workers get a copy of it."""
+
+    def __init__(self, reader: Reader, layout: Layout, collator: Collator, plan: Plan) -> None:
+        self.plan = plan
+        self._reader, self._layout, self._collator = reader, layout, collator
+        self._held: tuple[int, Item] | None = None
+
+    def load(self, job: tuple[int, bool]) -> Loaded:
+        """Read a batch by its number, and collate it if it fits the budget and rows are not asked for."""
+        (number, as_rows), rules = job, self.plan.rules
+        rows = self.rows(number)
+        fits = 0 < len(rows) <= (rules.max_seqs or len(rows)) and all(
+            len(rows) * max([len(row[key]) for row in rows]) <= budget
             for key, budget in rules.max_frames.items()
         )
-        groups = [pieces]
-        if not fits:
-            rooms = [(rules.room_of(piece), piece) for piece in pieces]
-            groups = list(fill(rooms))
-            tally.oversize_sequences = {piece["seq_idx"] for room, piece in rooms if room == 0}
-        if (key := layout.length_key) is None:  # only supplied lengths can tell
-            (count, longest), frames = plan.shapes[number], int(plan.frames[number])
-            tally = Tally(batches=1, frames=frames, padded_frames=count * longest)
-        else:
-            for group in groups:
-                tally.add_batch([len(piece[key]) for piece in group])
-        size = len(plan.indices)
-        return Loaded([self.collate(collator, each, size, number, n) for n, each in enumerate(groups)], tally)
+        if fits and not as_rows:
+            return self.collate(rows, number, 0)
+        return Loaded(None, rows, self._tally(rows, number))
+
+    def rows(self, number: int) -> list[Item]:
+        rows: list[Item] = []
+        rules = self.plan.rules
+        with self._reader.guard():
+            for seq_idx, index, first, stop in self.plan.rows(number):
+                if self._held is None or self._held[0] != index:  # a long recording spans many batches
+                    self._held = index, self._layout.check(self._reader.read(index), index)
+                item = self._held[1]
+                item["seq_idx"] = seq_idx
+                rows += rules.cut(item, first, stop) if rules.chunk else (item,)
+        return rows
+
+    def collate(self, rows: list[Item], number: int, part: int) -> Loaded:
+        tally = self._tally(rows, number)
+        batch = self._reader.collate(self._collator, rows, len(self.plan.indices), number, part)
+        return Loaded(batch, [], tally)
+
+    def _tally(self, rows: list[Item], number: int) -> Tally:
+        if (key := self._layout.length_key) is None:  # only supplied lengths can tell
+            (count, longest), frames = self.plan.shapes[number], int(self.plan.frames[number])
+            return Tally(batches=1, frames=frames, padded_frames=count * longest)
+        tally = Tally()
+        if rows:
+            tally.add_batch([len(row[key]) for row in rows])
+        if len(rows) == 1 and self.plan.rules.room_of(rows[0]) == 0:
+            tally.oversize_sequences = {rows[0]["seq_idx"]}
+        return tally
+
+
+def pinned(batch: Batch) -> Batch:
+    """The batch in page-locked memory, once CUDA is in use."""
+    if not torch.cuda.is_initialized():
+        return batch
+    return {key: each.pin_memory() if isinstance(each, torch.Tensor) else each for key, each in batch.items()}
 
 
 @dataclass
@@ -147,7 +166,8 @@ def _unchanged(result: T) -> T:
 def map_in_order(
     function: Callable[[Any], T], jobs: Iterable[Any], workers: int, pin: bool = False
 ) -> Generator[T, None, None]:
-    if not (workers or pin) or not jobs:
+    """`map`, in so many worker processes. `jobs` is iterated in this process, a few jobs ahead."""
+    if not (workers or pin):
         yield from map(function, jobs)
         return
     # With a generator of its own, DataLoader does not draw its base seed from the global one.

@@ -48,6 +48,8 @@ def chunk_per_key(chunk: Chunk | None) -> dict[str, tuple[int, int]]:
 
 @dataclass(frozen=True)
 class Rules:
+    """The options of `Batches` that filter, cut and group sequences, each as a limit by key."""
+
     max_seqs: int | None
     max_frames: dict[str, int]
     min_len: dict[str, int]
@@ -55,7 +57,7 @@ class Rules:
     chunk: dict[str, tuple[int, int]]
 
     def for_layout(self, layout: Layout) -> "Rules":
-        """The same rules, spelt out for a dataset's sequence keys."""
+        """The same rules, with each limit for `EVERY` key replaced by one for each of the dataset's."""
 
         def spell(option: str, limits: dict[str, T]) -> dict[str, T]:
             if EVERY not in limits:
@@ -79,7 +81,7 @@ class Rules:
         return rules
 
     def with_budget(self, max_frames: dict[str, int]) -> "Rules":
-        """Spelt-out rules with another budget for the same keys."""
+        """Rules from `for_layout`, with another `max_frames` for the same keys."""
         spelt = {key: max_frames.get(key) or max_frames[EVERY] for key in self.max_frames}
         return replace(self, max_frames=spelt)
 
@@ -117,7 +119,7 @@ class Rules:
 
 
 def fill(members: Iterable[tuple[int, T]]) -> Iterator[list[T]]:
-    """Group (room, member) pairs greedily, in order."""
+    """Group members into batches, greedily and in order. Each comes with its `Rules.room`."""
     batch: list[T] = []
     limit = sys.maxsize
     for room, member in members:

@@ -17,6 +17,8 @@ class Stream:
 
     def __init__(self, reader: Reader, rules: Rules, length_key: str | None, collation: Collation) -> None:
         self.accounts = Accounts()
+        self.dataset_indices: list[int] | None = None
+        """By `seq_idx`, the index in the dataset. It is kept only if it is set to a list before reading."""
         self.checksum = derive_seed(reader.seed) % 2**32
         self._reader, self._collation = reader, collation
         self._groups = self._group(reader.stream(), rules, length_key)
@@ -40,20 +42,22 @@ class Stream:
         self._collator = Collator(self._collation, self.layout)
         del ahead  # or tee would keep every item for it
         key = self.layout.length_key
-        for group in fill(self._pieces(items, rules.for_layout(self.layout))):
-            lengths = [1 if key is None else len(piece[key]) for piece in group]
+        for group in fill(self._rows(items, rules.for_layout(self.layout))):
+            lengths = [1 if key is None else len(row[key]) for row in group]
             self.accounts.add_batch(lengths)
             self.checksum = zlib.crc32(repr(lengths).encode(), self.checksum)
             yield group
 
-    def _pieces(self, items: Iterator[object], rules: Rules) -> Iterator[tuple[int, Item]]:
+    def _rows(self, items: Iterator[object], rules: Rules) -> Iterator[tuple[int, Item]]:
         for index, raw in enumerate(items):
             item = self.layout.check(raw, index)
             if not rules.admits({key: len(item[key]) for key in self.layout.sequences}):
                 self.accounts.filtered += 1
                 continue
             item["seq_idx"] = self.accounts.sequences
-            pieces = [(rules.room_of(piece), piece) for piece in rules.cut(item)]
+            if self.dataset_indices is not None:
+                self.dataset_indices.append(index)
+            rows = [(rules.room_of(row), row) for row in rules.cut(item)]
             self.accounts.sequences += 1
-            self.accounts.oversize += any(room == 0 for room, _ in pieces)
-            yield from pieces
+            self.accounts.oversize += any(room == 0 for room, _ in rows)
+            yield from rows

@@ -44,7 +44,7 @@ def check_lengths(lengths: Counts | Mapping[str, Counts] | None, dataset: Any) -
 
 
 class Survey:
-    """What planning needs to know: the layout, the rules for its keys, and after `measure` their lengths."""
+    """What a plan needs of a dataset: its keys, the rules for them, and after `measure` the lengths."""
 
     def __init__(
         self,
@@ -64,7 +64,7 @@ class Survey:
         with reader.guard():
             items = map(reader.read, range(self.size))
             self.layout = layout = Layout(items, length_key, raw=collation.function is not None)
-        self.collator = Collator(collation, layout)
+        Collator(collation, layout)  # refuses a wrong `pad` before any training
         self.rules = rules.for_layout(layout)
         for key in given.keys() - {EVERY}:
             layout.require("lengths", key)
@@ -92,8 +92,8 @@ class Survey:
                     "reading every item for the lengths of %s; `lengths` can be a dict by key", missing
                 )
 
-    def measure(self, workers: int, file: LengthsFile | None) -> Iterator[None]:
-        """Read the lengths that are missing. It yields often, and keeps what it has when it is closed."""
+    def measure(self, workers: int, file: LengthsFile | None, fresh: bool) -> Iterator[None]:
+        """Read the missing lengths, yielding often. They go into `file`, and come from it unless `fresh`."""
         if not self._incomplete:
             return
         layout, epoch = self.layout, self._reader.epoch
@@ -101,8 +101,8 @@ class Survey:
         subject = f"{self.size} items with {layout.sequences}, seed {self._reader.seed}"
         rows = np.zeros((self.size, len(layout.sequences)), np.int64)
         done = saved = 0
-        if file and (found := file.load(epoch)):
-            if found[0] == subject and (yield from self._probe(found[1])):
+        if file and not fresh and (found := file.load(epoch)):
+            if found[0] == subject and (yield from self._probe(found[1], workers)):
                 done = saved = len(found[1])
                 rows[:done], self._source = found[1], file
             elif file.writes:
@@ -125,12 +125,20 @@ class Survey:
         self._measured = dict(zip(layout.sequences, np.ascontiguousarray(rows.T), strict=True))
         self.lengths = self._measured | self.lengths
 
-    def _probe(self, rows: Ints) -> Generator[None, None, bool]:
-        """Whether a few items, from the first to the last, have these lengths."""
-        for index in _spread(len(rows)):
-            if not np.array_equal(_measure(self._reader, self.layout, [index])[0][0], rows[index]):
-                return False
-            yield
+    def _probe(self, rows: Ints, workers: int) -> Generator[None, None, bool]:
+        """Whether a sample of the items still has the cached lengths, and so does each one that is filtered.
+
+        Training never reads a filtered item, so only this can notice that one has been repaired.
+        """
+        admitted = self.rules.admits(dict(zip(self.layout.sequences, rows.T, strict=True)))
+        filtered = np.flatnonzero(~np.broadcast_to(admitted, len(rows))).tolist()
+        indices = list(dict.fromkeys(_spread(len(rows)) + filtered))
+        job, jobs = partial(_measure, self._reader, self.layout), ([index] for index in indices)
+        with closing(map_in_order(job, jobs, workers if len(filtered) > _MOST_PROBED else 0)) as results:
+            for index, (found, _) in zip(indices, results, strict=True):
+                if not np.array_equal(found[0], rows[index]):
+                    return False
+                yield
         return True
 
     def differs(self, reader: Reader, indices: Sequence[int] | None = None) -> bool:
@@ -146,7 +154,7 @@ class Survey:
         return self._source is not None
 
     def recheck(self, indices: Sequence[int]) -> None:
-        """Items were not as planned. Unless that is augmentation, the probe of the file missed a change."""
+        """Measure again some items that were not as planned, and discard the file if it is out of date."""
         if self._source and self.differs(self._reader, indices):
             log.warning(
                 "the data has changed since %s was written. The budget still holds, but ordering and filters "
@@ -158,12 +166,13 @@ class Survey:
 
 
 def _spread(size: int) -> list[int]:
+    """A few indices from the first to the last."""
     count = min(2 + size // 16, _MOST_PROBED, size)
     return [number * (size - 1) // max(count - 1, 1) for number in range(count)]
 
 
 class _Blocks:
-    """Ranges of items that take a moment each, however slow the dataset is, so that a stop is heard."""
+    """Ranges of item indices, sized so that each is read in about 50 ms and a stop is heard soon."""
 
     def __init__(self, start: int, stop: int) -> None:
         self._start, self._stop, self._size = start, stop, 1

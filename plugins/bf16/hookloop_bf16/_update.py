@@ -176,7 +176,7 @@ class _Buckets:
 
 
 def _new_state(segment: Segment, key: str) -> Tensor:
-    """The dtype to store state in. Never float16, whose range is too small for a second moment."""
+    """Allocate state in bfloat16, also for float16 weights, whose range is too small for a moment."""
     state: dict[str, Tensor] = segment.state
     if state.get(key) is None:
         state[key] = torch.zeros_like(segment.parameter, dtype=torch.bfloat16)

@@ -166,7 +166,8 @@ def test_errors_from_workers_name_the_item(lengths):
 
 def test_what_goes_to_workers_can_be_pickled():
     batches = KINDS["chunks"]()
-    assert plain(pickle.loads(pickle.dumps(batches._loader()))(1).parts) == plain([batches._batch(1)])
+    reader = pickle.loads(pickle.dumps(batches._planned_pass(None).reader))
+    assert plain([reader.load((1, False)).batch]) == plain([batches.batch(1)])
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -271,10 +272,10 @@ def test_a_pass_within_a_pass_keeps_the_outer_position():
     batches = KINDS["laplace"]()
     outer = iter(batches)
     next(outer)
-    state = batches.state_dict()
-    whole = plain(at_epoch(batches, 1))
-    assert plain([batches._batch(2)]) == whole[2:3]
+    state, third = batches.state_dict(), batches.batch(2)
     assert batches.state_dict() == state
+    whole = plain(at_epoch(batches, 1))
+    assert plain([third]) == whole[2:3] and plain(at_epoch(batches, 2)) != whole
     assert plain(outer) == whole[1:]
 
 
@@ -321,7 +322,7 @@ def test_the_positions_of_all_ranks_make_those_of_another_number(kind, before, a
         for rank in range(after):
             as_rank(rank, after)
             batches = KINDS[kind]()
-            batches.load_state_dict(batches._hookloop_regroup(states)[0])
+            batches.load_state_dict(batches.regroup_states(states)[0])
             seen += plain(batches)
         assert all(batch in seen for batch in whole) and "not exact" not in caplog.text
         assert (len(seen) > len(whole)) == ("come again" in caplog.text)

@@ -150,12 +150,23 @@ def test_a_model_without_parameters_can_be_evaluated():
     }
 
 
-@pytest.mark.parametrize(("size", "warnings"), [(101, 1), (100, 0)])
-def test_a_sampler_that_repeats_items_gets_one_warning(caplog, size, warnings):
-    loader = DataLoader(data := points(size), 8, sampler=DistributedSampler(data, 2, 0))
-    engine = Engine(Recipe(model=network(), step=cross_entropy), device="cpu")
-    assert engine.evaluate(loader) == engine.evaluate(loader)
-    assert caplog.text.count("gives 102 items for 101") == len(caplog.records) == warnings
+@pytest.mark.parametrize(("size", "rank", "expected"), [(5, 0, [0, 3]), (5, 2, [2]), (1, 0, [0]), (1, 2, [])])
+def test_a_samplers_padding_gives_no_rows(size, rank, expected):
+    sampler = DistributedSampler(data := torch.arange(size), 3, rank, shuffle=False)
+    engine = engine_for(forward=lambda model, batch: batch)
+    assert [row["output"] for row in engine.forward(DataLoader(data, 2, sampler=sampler))] == expected
+    assert len(sampler) == len(list(sampler)) == -(-size // 3)
+
+
+@pytest.mark.parametrize("layout", [torch.jagged, torch.strided])
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested")
+def test_a_nested_result_gives_a_row_for_each_sequence(layout):
+    nested = torch.nested.nested_tensor([torch.ones(2, 4), torch.ones(3, 4)], layout=layout)
+    engine = engine_for(forward=lambda model, batch: {"frames": batch, "count": torch.tensor([2, 3])})
+    assert [(row["frames"].shape, row["count"]) for row in engine.forward([nested])] == [
+        ((2, 4), 2),
+        ((3, 4), 3),
+    ]
 
 
 @pytest.mark.parametrize("number", [8, torch.tensor(8)])
