@@ -3,7 +3,7 @@
 import functools
 import logging
 from collections.abc import Generator, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import ClassVar
 
@@ -12,6 +12,7 @@ from torch.utils.checkpoint import CheckpointError
 from hookloop import EngineError, Run, Step, find_blocks, hookimpl
 
 from ._replay import checkpointed
+from ._torch_private import floats_as_constants
 
 log = logging.getLogger("hookloop.recompute")
 
@@ -46,7 +47,7 @@ class Recompute:
         found = dict.fromkeys(find_blocks(run.model, self.blocks).values())
         # A lone activation or dropout in a ModuleList has nothing to save, and may work in place.
         self._blocks = [block for block in found if self.blocks or list(block.parameters())]
-        self._may_compile = run.settings.get("compile.backend", "inductor") in _SAFE_BACKENDS
+        self._backend = run.settings.get("compile.backend")
         if self._blocks and run.rank == 0:
             log.info("recompute: %d blocks run again in backward", len(self._blocks))
         elif run.rank == 0:
@@ -62,11 +63,13 @@ class Recompute:
     @contextmanager
     def _checkpointing(self) -> Iterator[None]:
         """Replace the blocks' `forward` for one step, so that the model is saved as it was made."""
+        may_compile = self._backend in (None, *_SAFE_BACKENDS)
         own = {block: vars(block).get("forward") for block in self._blocks}
         for block in own:
-            vars(block)["forward"] = functools.partial(checkpointed, block, block.forward, self._may_compile)
+            vars(block)["forward"] = functools.partial(checkpointed, block, block.forward, may_compile)
         try:
-            yield
+            with floats_as_constants() if self._backend else nullcontext():
+                yield
         finally:
             for block, forward in own.items():
                 del vars(block)["forward"]

@@ -81,7 +81,7 @@ def cheapest_rows(spans: Sequence[Span], attention_width: float, max_width: floa
     """
     longest_first = sorted(spans, key=lambda span: -span.length)
     most = math.ceil(sum(span.length for span in spans) / longest_first[0].length)
-    counts = {len(spans), most + 1, most, most - 1, most - 2, most // 2, most // 3}
+    counts = {len(spans), *range(most - 4, most + 2), most // 2, most // 3}
 
     def cost(rows: Rows) -> float:
         width = _width(rows)

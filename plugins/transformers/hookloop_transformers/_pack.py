@@ -16,7 +16,7 @@ from ._models import cache_off, pretrained_models
 log = logging.getLogger("hookloop.pack")
 
 # Attention takes as long as the rest of a layer in a row of about this many times the hidden size.
-_ATTENTION_WIDTH = 4
+_ATTENTION_WIDTH = 8
 
 
 @dataclass(kw_only=True, eq=False)
