@@ -18,14 +18,14 @@ class Sums(dict[str, tuple[Number, Number]]):
             self[key] = (total, count) if known is None else (add(known[0], total), add(known[1], count))
 
     def plus(self, other: Sums) -> Sums:
-        """Changes neither, and may be `other` itself."""
+        """The sum of the two, which changes neither. It may be `other` itself."""
         if not self:
             return other
         (both := Sums(self)).include(other)
         return both
 
     def of_turn(self, turn: str | None) -> Sums:
-        """Under the names by which they are reported."""
+        """These sums under the names by which they are reported, such as `d/loss` for the turn `d`."""
         return self if turn is None else Sums({f"{turn}/{key}": pair for key, pair in self.items()})
 
     def fetch(self, extra: list[Any]) -> list[Any]:
@@ -56,16 +56,28 @@ class Metrics(Mapping[str, float]):
 
     @staticmethod
     def fetch(several: list[Metrics]) -> list[dict[str, float]]:
-        """Their values, in one read for all of them."""
-        unread = [each for each in several if each._values is None]
-        pairs = [number for each in unread for pair in each._sums.values() for number in pair]
-        numbers = read(pairs + [number for each in unread for number in each._logs.values()])
-        sums, logs = iter(numbers), map(float, numbers[len(pairs) :])
-        for each in unread:
-            means = zip(each._sums, sums, sums, strict=False)
-            each._values = {key: total / count for key, total, count in means if count}
-            each._values.update(zip(each._logs, logs, strict=False))
-        return [each._values or {} for each in several]
+        """The values of several events, in one read from the device."""
+        numbers = iter(read([number for each in several for number in each.unread()]))
+        return [each.take(numbers) for each in several]
+
+    def unread(self) -> list[Number]:
+        """The numbers that `take` needs, some of which may be on the device."""
+        return [*chain(*self._sums.values()), *self._logs.values()] if self._values is None else []
+
+    def take(self, numbers: Iterator[Any]) -> dict[str, float]:
+        """The values, made from the next of `numbers` if that has not been done."""
+        if self._values is None:
+            means = zip(self._sums, numbers, numbers, strict=False)
+            self._values = {key: total / count for key, total, count in means if count}
+            self._values.update(zip(self._logs, map(float, numbers), strict=False))
+        return self._values
+
+    def loss_count(self) -> Number:
+        """The count of the loss, or with turns of the first turn's."""
+        for key, (_, count) in self._sums.items():
+            if key == "loss" or key.endswith("/loss"):
+                return count
+        return 0
 
     def as_dict(self) -> dict[str, float]:
         return self._values or self.fetch([self])[0]
@@ -88,5 +100,5 @@ class Metrics(Mapping[str, float]):
 
 
 def is_loss(name: str) -> bool:
-    """A plain step's, or a turn's."""
+    """Whether a metric is the loss of a plain step function, or of a turn."""
     return name.rpartition("/")[2] == "loss"

@@ -14,6 +14,7 @@ import torch
 from .._base.numbers import Number
 from .._base.ranks import Ranks
 from .._base.rng import derive_seed
+from .metrics import Metrics
 from .recipe import Recipe, eval_sets, last_epoch
 from .run_state import RunState
 from .step_log import StepLog
@@ -208,3 +209,8 @@ class Event:
     """Why the window's update was skipped, or None."""
     outcome: Literal["done", "stopped", "failed"] | None = None
     """How the job has ended, in an event of the kind "end"."""
+
+    @property
+    def count(self) -> Number:
+        """The count of a step event's loss, such as its tokens. It may be a tensor that has not been read."""
+        return self.metrics.loss_count() if isinstance(self.metrics, Metrics) else 0

@@ -125,7 +125,7 @@ def _is_tty(name: str) -> bool:
 
 
 def _redirect_handlers(old: Any, new: Any) -> None:
-    """A handler keeps the stream that it was made with, as `logging.basicConfig`'s does."""
+    """Point the logging handlers that write to `old` at `new`, since they keep the stream they were given."""
     for logger in [logging.root, *logging.root.manager.loggerDict.values()]:
         for handler in getattr(logger, "handlers", ()):
             if isinstance(handler, logging.StreamHandler) and vars(handler).get("stream") is old:

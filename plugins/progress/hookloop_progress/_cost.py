@@ -12,7 +12,7 @@ _LEAST_SECONDS_BETWEEN_FITS = 0.1
 
 
 def work_before(data: Any, batches: int | None = None) -> Array | None:
-    """From `data.shapes()`: in row i, the batches, frames and frames x length that precede batch i.
+    """A table from `data.shapes()`. Row i has the batches, frames and frames x length before batch i.
 
     A rank that has fewer than `batches` waits for the others, whose batches count as average ones.
     """
@@ -31,7 +31,7 @@ def work_before(data: Any, batches: int | None = None) -> Array | None:
 
 
 class Cost:
-    """Times the passes over one data set. What one pass has taught is the next one's first guess."""
+    """Predicts the time of a data set's batches. What one pass has taught is the next one's first guess."""
 
     def __init__(self) -> None:
         self.per_batch: float | None = None
@@ -49,7 +49,7 @@ class Cost:
         self._forecast()
 
     def observe(self, start: int, end: int, seconds: float) -> None:
-        """The batches from `start` to `end` took so long."""
+        """Record that the batches from `start` to `end` took so many seconds."""
         if seconds <= 0:  # a coarse clock may not have ticked
             return
         self._seconds += seconds

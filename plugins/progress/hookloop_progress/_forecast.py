@@ -1,7 +1,6 @@
 """The time that the whole run has left: training, evaluation and the pauses for saving."""
 
 import math
-from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -14,24 +13,21 @@ from ._pass import Pass
 _FORWARD_SHARE = 1 / 3  # of a training step, since backward costs about twice as much
 
 
-def eval_sets(run: Run) -> Mapping[str, Any]:
-    data = run.recipe.eval_data
-    return data if isinstance(data, Mapping) else {} if data is None else {"dev": data}
-
-
 class Forecast:
+    """Estimates the seconds until the run ends."""
+
     def __init__(self, run: Run) -> None:
         self._run = run
-        self._sizes = [_size(data) for data in eval_sets(run).values()]
+        self._sizes = [_size(data) for data in run.eval_sets.values()]
         self.evaluation: float | None = None
-        """The seconds that the latest one took."""
+        """The seconds that the latest evaluation took."""
         self.paused = 0.0
         """The seconds spent on saving and between epochs."""
         self.trained = 0.0
         """The seconds of the epochs that have ended."""
 
     def remaining(self, current: Pass, in_epoch: float | None) -> float | None:
-        """`in_epoch` is the slowest rank's estimate for this epoch."""
+        """The seconds left in the run. `in_epoch` is the slowest rank's estimate for this epoch."""
         run, cost, end = self._run, current.cost, current.end
         if cost.per_batch is None or (end is None and run.epochs is not None):
             return None  # the last epoch may end at any moment
@@ -53,7 +49,7 @@ class Forecast:
         return seconds + self._evaluations(int(windows), ends) * self._evaluation(current)
 
     def _evaluations(self, windows: int, ends: range) -> float:
-        """How many there are in so many windows, given after which of them an epoch ends before the last."""
+        """The evaluations in the next `windows` windows. Epochs before the last end after `ends`."""
         if not (every := self._run.recipe.eval_every):
             return len(ends) + 1
         done = self._run.updates + self._run.skipped

@@ -14,7 +14,7 @@ class NotebookBar:
 
     @classmethod
     def in_kernel(cls) -> Self | None:
-        """IPython on a terminal has a shell too, but no kernel."""
+        """A bar if this is a notebook's kernel, and else None. IPython on a terminal has no kernel."""
         shell = sys.modules["IPython"].get_ipython() if sys.modules.get("IPython") else None
         return cls(shell.display_pub) if getattr(shell, "kernel", None) and shell else None
 

@@ -3,14 +3,16 @@
 from dataclasses import dataclass
 from typing import Any
 
+from ._completion import Completion
 from ._cost import Cost
-from ._position import Position
 
 
 @dataclass(eq=False, slots=True)
 class Pass:
+    """The counts and the timings of one pass over a data set."""
+
     title: str
-    position: Position
+    completion: Completion
     cost: Cost
     done: int
     """This rank's batches, those before a resume included."""
@@ -18,13 +20,17 @@ class Pass:
     """The count of steps when this process took the pass up."""
     limit: int | None = None
     """The value of `done` at which `max_updates` ends training."""
+    expected: float | None = None
+    """The batches of the epoch before, which stand in for the length of data that has none."""
     steps: int = 0
+    count: Any = 0
+    """The tokens, frames or examples that the loss has counted since the first window. May be a tensor."""
     computing: float = 0.0
     waiting: float = 0.0
     window: tuple[int, float, float] | None = None
-    """Of the one under way: `done` before it, when its batches arrived, and the wait for them."""
+    """For the window under way: `done` before it, when its batches arrived, and the wait for them."""
     batch: Any = None
-    """The latest one, until its window is reported."""
+    """The latest batch, until its window is reported."""
     _first: tuple[int, int, float] | None = None
     _first_steps: int = 0
     _start_up: float = 0.0
@@ -36,10 +42,12 @@ class Pass:
     @property
     def end(self) -> float | None:
         """The value of `done` when the data runs out, if that can be told."""
-        position = self.position
-        return position.batches or (self.done / position.complete if position.complete else None)
+        completion = self.completion
+        if completion.batches or completion.complete:
+            return completion.batches or self.done / (completion.complete or 1)
+        return self.expected and max(self.expected, self.done)
 
-    def close_window(self, now: float, steps: int) -> None:
+    def close_window(self, now: float, steps: int, count: Any) -> None:
         assert self.window is not None
         start, arrived, waited = self.window
         self.window = None
@@ -47,6 +55,7 @@ class Pass:
         self.computing += now - arrived
         self.steps = steps - self.steps_before
         if self._first:
+            self.count = self.count + count
             self.cost.observe(start, self.done, waited + now - arrived)
         else:  # it pays for start-up: workers, allocation, compiling
             self._first = (start, self.done, now - arrived)
@@ -62,8 +71,14 @@ class Pass:
             return (self.seconds - self._start_up) / (self.steps - self._first_steps)
         return self.seconds / max(self.steps, 1)
 
+    def count_per_second(self) -> float | None:
+        """The throughput without the first window, or None if there is nothing to tell it from."""
+        seconds = self.seconds - self._start_up
+        return float(self.count) / seconds or None if seconds > 0 else None
+
     def remaining(self) -> float | None:
-        if (end := self.position.batches or self.end) is None:
+        """The seconds until the pass ends, or None if that cannot be told."""
+        if (end := self.completion.batches or self.end) is None:
             return None
         if self.limit is not None and self.limit < end:
             end = self.limit

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from numbers import Real
-from typing import Any, ClassVar
+from typing import ClassVar
 
 from hookloop import Event, Run, Step, hookimpl
 
@@ -47,13 +47,13 @@ class Progress:
     def pre_step(self, run: Run, step: Step) -> None:
         assert self._tracker
         current = self._tracker.advance(step)
-        complete = current.position.complete
+        complete = current.completion.complete
         if step.mode == "train":
             run.epoch_continuous = None if complete is None else run.epoch - 1 + complete
         if complete is not None:
             step.log("complete", complete, combine=max)
-            if (remaining := current.remaining()) is not None:
-                step.log("remaining", remaining, combine=max)
+        if (remaining := current.remaining()) is not None:
+            step.log("remaining", remaining, combine=max)
 
     @hookimpl(trylast=True)  # what other plugins do here is no wait for data
     def report(self, event: Event) -> None:
@@ -63,11 +63,7 @@ class Progress:
         else:
             self._tracker.close_pass(event)
 
-    def state_dict(self) -> dict[str, Any]:
-        """Nothing is saved. Being asked tells that the pause under way is no wait for data."""
-        if self._tracker:
-            self._tracker.saving = True
-        return {}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        pass
+    @hookimpl
+    def post_save(self) -> None:
+        assert self._tracker
+        self._tracker.note_save()

@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader
 
 from hookloop import Checkpoints, Engine, Mean, Recipe, hookimpl
 from hookloop_progress import Progress
-from hookloop_progress._position import Position
+from hookloop_progress._completion import Completion
 from kit import Events, Interrupt, Slope
 
 
@@ -146,7 +146,7 @@ def test_it_can_be_dropped_on_a_resume(tmp_path):
 
 
 def test_batches_of_all_ranks_count():
-    position = Position([3, 5, 0], 0.0, pytest.fail)
+    position = Completion([3, 5, 0], 0.0, pytest.fail)
     assert [position.advance(done, None) for done in range(1, 6)] == [2 / 8, 4 / 8, 6 / 8, 7 / 8, 1]
 
 
@@ -177,16 +177,41 @@ def test_the_log(lines):
         "epoch 1/1: starting, num_seqs 20, 10 batches",
         "epoch 1/1: step 1, loss _, lr 0.001, batch 2x7, memory _ GiB, 3 s/step, elapsed 0:00:03, "
         "10.0% complete",
-        "epoch 1/1: step 6, loss _, lr 0.001, batch 2x7, memory _ GiB, 4 s/step, elapsed 0:00:23, "
-        "remaining 0:00:16, run remaining 0:00:20, 60.0% complete",
+        "epoch 1/1: step 6, loss _, lr 0.001, batch 2x7, memory _ GiB, 4 s/step, count 0.5/s, "
+        "elapsed 0:00:23, remaining 0:00:16, run remaining 0:00:20, 60.0% complete",
         "eval dev: starting, num_seqs 20, 2 batches",
         "eval dev: step 1, loss _, batch 2x7, memory _ GiB, 4 s/step, elapsed 0:00:43, 10.0% complete",
-        "eval dev: finished 2 steps in 8 s, 75% computing, 25% waiting for data",
+        "eval dev: finished 2 steps in 8 s, 75% computing, 25% waiting for data, count 0.5/s",
         "eval 100%s: starting, 1 batch",
         "eval 100%s: finished 1 step in 4 s, 75% computing, 25% waiting for data",
         "evaluated at step 10: dev/loss _, 100%s/loss _",
-        "epoch 1/1: finished 10 steps in 39 s, 77% computing, 23% waiting for data, train/loss _",
+        "epoch 1/1: finished 10 steps in 39 s, 77% computing, 23% waiting for data, train/loss _, "
+        "count 0.5/s",
     ]
+
+
+def test_the_rate_is_that_of_the_loss_s_count_and_skips_are_counted(lines):
+    clock = Clock()
+
+    def step(model, batch):
+        clock.now += 2
+        return Mean(model(batch), torch.tensor(3000))
+
+    engine([1, 1, float("nan"), 1], Progress(clock=clock), step=step).train()
+    assert "1 update skipped" in lines()[-1] and lines()[-1].endswith("count 1,500/s")
+
+
+@pytest.mark.parametrize("resumed", [False, True])
+def test_data_without_a_length_gets_its_eta_from_the_epoch_before(resumed, tmp_path):
+    class Stream:
+        def __iter__(self):
+            return iter(range(5))
+
+    if resumed:
+        engine(Stream(), run_dir=tmp_path).train()
+    engine(Stream(), Progress(clock=Clock()), events := Events(), epochs=2, run_dir=tmp_path).train()
+    assert [event.metrics.get("remaining") for event in events.windows[-3:]] == pytest.approx([6, 3, 0])
+    assert not any("complete" in event.metrics for event in events.windows)
 
 
 def test_the_log_of_a_stream_a_stop_and_a_forward_pass(lines):

@@ -4,8 +4,8 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 
-class Position:
-    """Goes by the batches' `seq_idx` and `num_seqs`, or else by the number of batches on each rank."""
+class Completion:
+    """The share of a pass that is done: by `seq_idx` and `num_seqs`, or else by the number of batches."""
 
     def __init__(self, lengths: list[int], complete: float, warn: Callable[[str], None]) -> None:
         self.complete = complete or None
@@ -59,7 +59,7 @@ class Position:
 
 
 def _highest(numbers: Any) -> int | None:
-    """Of a number, or of the list, array or tensor that collating made of it."""
+    """The highest value in a number, or in the list, array or tensor that collating has made of it."""
     if type(numbers) is int:
         return numbers
     if hasattr(numbers, "tolist"):  # several times quicker than a tensor's own max()
