@@ -35,7 +35,7 @@ class Measurement:
     outputs: dict[str, Tensor] = field(default_factory=dict)
     """A sample of each module's output, in the order in which they finished."""
     epsilon: float = 0.0
-    """That of the coarsest dtype among the outputs."""
+    """The machine epsilon of the coarsest dtype among the outputs."""
     random: bool = False
     """Whether the step drew from a global generator."""
 
@@ -61,6 +61,8 @@ def distance(found: dict[str, Tensor], reference: dict[str, Tensor]) -> float:
 
 
 class Bench:
+    """Measures a recipe's loss and gradient on chosen batches, and leaves the recipe as it was."""
+
     def __init__(self, recipe: Recipe, device: str | None, seed: int) -> None:
         self.recipe, self._device, self._seed = recipe, device, seed
         self.precision = [each.name for each in recipe.plugins if each.name in PRECISION_PLUGINS]
@@ -68,10 +70,10 @@ class Bench:
         self.turns: list[str] = []
         """The names that the step has yielded with a loss in `first_batches`."""
         self.turn: str | None = None
-        """The one to measure."""
+        """The turn to measure."""
 
     def first_batches(self, count: int) -> list[Any]:
-        """As the engine hands them to plugins."""
+        """The first training batches, as the engine hands them to plugins."""
         taker = _Taker(count)
         with self._engine(taker, accumulate=1) as engine:
             engine.train()
@@ -102,7 +104,7 @@ class Bench:
 
     @contextmanager
     def _engine(self, added: Any, *, low: bool = False, **changes: Any) -> Iterator[Engine]:
-        """With the recipe's own plugins and no copies, since its step may use what their `setup` makes."""
+        """An engine for one experiment. It has the recipe's own plugins, whose `setup` the step may need."""
         left_out = ("compile", *(() if low else PRECISION_PLUGINS))  # compiled code hides modules from hooks
         plugins = [each for each in self.recipe.plugins if each.name not in left_out]
         changes |= dict.fromkeys(["eval_every", "schedule", "lr_scheduler"])

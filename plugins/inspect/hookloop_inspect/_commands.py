@@ -1,4 +1,4 @@
-"""The two commands."""
+"""The commands `engine verify` and `engine plot`."""
 
 import shlex
 import shutil

@@ -22,7 +22,7 @@ def is_batch_first(batch: Any) -> bool:
 
 
 def cut(batch: Any, start: int, stop: int, *, trim: bool = False) -> Any:
-    """With `trim`, `<key>` is padded only as far as its `<key>_len` needs."""
+    """The examples from `start` to `stop`. With `trim`, `<key>` is cut to the longest `<key>_len`."""
     size = size_of(batch)
     part = map_tensors(lambda each: each[start:stop] if each.ndim and len(each) == size else each, batch)
     if isinstance(part, dict) and trim:

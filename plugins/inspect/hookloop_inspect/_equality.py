@@ -1,4 +1,4 @@
-"""Where two trial runs first part, and why that is likely."""
+"""Where two trial runs first differ, and the likely cause."""
 
 import math
 import statistics
@@ -58,7 +58,7 @@ _RESUMED = {
 @dataclass
 class Difference:
     window: int
-    """From 1, or 0 for before the first."""
+    """The window's number from 1, or 0 for the time before the first."""
     part: str
     sizes: dict[str, float]
     """Each value that differs, with its relative distance."""
@@ -76,7 +76,7 @@ class Difference:
 
 
 def first_difference(one: Record, other: Record, *, exact: bool = True) -> Difference | None:
-    """Without `exact`, only what rounding cannot explain."""
+    """The earliest difference, or None. Without `exact`, only one that rounding cannot explain."""
     if sizes := _differing(one.start, other.start):
         return Difference(0, "start", sizes, [])
     pairs = list(zip(one.windows, other.windows, strict=False))
@@ -92,7 +92,7 @@ def first_difference(one: Record, other: Record, *, exact: bool = True) -> Diffe
 def _compared(
     ours: Window, theirs: Window, exact: bool
 ) -> Iterator[tuple[str | None, str, dict[str, float]]]:
-    """Turns come before the window's own loss: what one does to the weights shows in the next one's loss."""
+    """The differences in each part of a window, causes before effects, and so turns before the loss."""
     for part in _PARTS if exact else ("batch", "lr", "loss", "evaluation"):
         if part == "loss" and exact:
             for one, other in zip(ours.turns, theirs.turns, strict=False):
@@ -110,7 +110,7 @@ def _differing(ours: Marks, theirs: Marks) -> dict[str, float]:
 
 
 def repeated(whole: Record, difference: Difference | None, *, hashing: bool) -> Finding:
-    """`hashing` says that the difference goes away between processes that hash strings alike."""
+    """The finding on two runs. `hashing` says that they agree if both hash strings alike."""
     if difference is None:
         return Finding(Verdict.OK, f"Bit for bit, over {len(whole.windows)} updates in two processes.")
     if _is_rounding(whole, difference):

@@ -27,7 +27,7 @@ def check(job: Job) -> tuple[Finding, Finding]:
 
 
 def _ask(question: Question, bench: Bench, batches: list[Any]) -> Finding:
-    """For each turn by itself, or the larger gradient would hide a fault in the smaller."""
+    """Ask the question of each turn by itself, or a large gradient would hide a fault in a small one."""
     if not bench.turns:
         return _attempt(question, bench, batches)
     findings = {}

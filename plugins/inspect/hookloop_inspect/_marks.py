@@ -1,4 +1,4 @@
-"""Reducing tensors, batches and loose state to marks."""
+"""Reducing tensors, batches and other state to a checksum and a small sample, called a mark."""
 
 import random
 import zlib

@@ -9,7 +9,7 @@ from ._finding import Finding, Verdict, percent
 
 
 def effect(bench: Bench, batches: list[Any], switch_off: Picker) -> Finding | None:
-    """None if no padding is found, or the step cannot do without it."""
+    """The finding on padding. None if the batches have none, or if the step fails without it."""
     with suppress(Exception):
         for batch in batches:
             size = size_of(batch)

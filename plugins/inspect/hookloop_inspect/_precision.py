@@ -81,7 +81,7 @@ def _rounded(model: nn.Module) -> Iterator[None]:
 
 
 def _is_random(module: nn.Module) -> bool:
-    """Dropout's masks depend on the dtype, and any module may apply it. BatchNorm stays as in training."""
+    """Whether to put a module in eval mode. Any but BatchNorm may apply dropout, which differs by dtype."""
     return not isinstance(module, BATCH_NORM)
 
 

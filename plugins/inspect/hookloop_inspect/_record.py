@@ -45,7 +45,7 @@ class Window:
     """The batch, the loss, the gradients and so on."""
     skipped: str | None = None
     turns: list[Turn] = field(default_factory=list)
-    """Those that gave a loss, if the step yields."""
+    """The turns that gave a loss, if the step function yields."""
 
 
 @dataclass
@@ -53,7 +53,7 @@ class Record:
     start: Marks = field(default_factory=dict)
     windows: list[Window] = field(default_factory=list)
     late_evaluation: Marks = field(default_factory=dict)
-    """One that a stop had cut short, and that the resumed run began with."""
+    """An evaluation that a stop had cut short, and that the resumed run began with."""
     stopped: bool = False
     """Whether the trial stopped the run, which leaves out the last evaluation."""
     warnings: list[str] = field(default_factory=list)

@@ -30,7 +30,7 @@ def restored(recipe: Recipe) -> Iterator[None]:
 
 
 def _keep_attributes(owner: Any, undo: ExitStack) -> None:
-    """One level deep, which holds a module's hooks, parameters and children."""
+    """Have `undo` restore an object's attributes one level deep, which covers a module's hooks."""
     undo.callback(object.__setattr__, owner, "__class__", type(owner))  # parametrizations change it
     members = [each for kind in type(owner).__mro__[:-1] for each in vars(kind).values()]
     slots = [each.__name__ for each in members if isinstance(each, MemberDescriptorType)]

@@ -11,15 +11,11 @@ from torch import Tensor, nn
 
 from . import _padding
 from ._bench import BATCH_NORM, Bench, Measurement, Picker, distance, dot
-from ._cutting import cut, is_batch_first, shapes, size_of
+from ._cutting import cut, is_batch_first, size_of
 from ._finding import Finding, Verdict, listing, percent
 
 _DROPOUT = (*[getattr(nn, name) for name in dir(nn) if "Dropout" in name], nn.MultiheadAttention, nn.RNNBase)
 _USE_MEAN = "Return Mean(total, count): the loss summed over tokens or examples, and their number."
-_PLAIN_MEAN = (
-    "That holds for equal halves only: the loss is a plain mean, so batches weigh alike. "
-    "This is right while all are of one size; a smaller last one weighs too much."
-)
 
 
 def check(bench: Bench, batches: list[Any]) -> Finding:
@@ -28,19 +24,15 @@ def check(bench: Bench, batches: list[Any]) -> Finding:
         return Finding(Verdict.UNCHECKED, "No batch has two examples along its first dimension.")
     switch_off = _calming(bench, usable[0][0])
     padding = _padding.effect(bench, batches, switch_off)
-    # Halves first: a plain mean over examples passes that, and one over tokens does not.
     trials = [(batch, size // 2, size // 2 * 2) for batch, size in usable]
     trials += [(batch, max(size // 4, 1), size) for batch, size in usable if size > 2][:1]
-    errors, notes = [], []
+    errors = []
     for batch, at, end in trials:
         split = _Split(bench, batch, at, end, switch_off)
         if split.error <= split.tolerance:
             errors.append(split.error)
         elif split.error > split.tolerance:  # and not NaN
-            share = at / end
-            if not (errors and _weigh_alike(batches, padding) and split.is_made_with(share, 1 - share)):
-                return _explain(split)
-            notes += [_PLAIN_MEAN, _USE_MEAN]
+            return _explain(split)
     if not errors:
         return Finding(Verdict.UNCHECKED, "The first batches give no gradient that is finite and not zero.")
     if padding and padding.verdict is Verdict.FAULT:
@@ -53,16 +45,8 @@ def check(bench: Bench, batches: list[Any]) -> Finding:
             f"In training it differs, since {' and '.join(reasons)}.",
             f"With that held still it {agrees}",
         ]
-    notes += padding.lines if padding else []
+    notes = padding.lines if padding else []
     return Finding(Verdict.EXPECTED if reasons or notes else Verdict.OK, *lines, *notes)
-
-
-def _weigh_alike(batches: list[Any], padding: Finding | None) -> bool:
-    """Whether a mean that is right for equal halves is over as many values in every batch."""
-    full = batches[:-1] or batches  # the last of a short epoch may be smaller
-    if padding and padding.verdict is Verdict.OK:
-        return len(set(map(size_of, full))) == 1
-    return len(set(map(shapes, full))) == 1
 
 
 def _training_noise(bench: Bench, batch: Any) -> list[str]:
@@ -75,7 +59,7 @@ def _training_noise(bench: Bench, batch: Any) -> list[str]:
 
 
 def _calming(bench: Bench, batch: Any) -> Picker:
-    """Eval mode for every module, unless the model then gives no loss, as detection models do."""
+    """Which modules to put in eval mode: all, unless the model then gives no loss, as detectors do."""
     with suppress(Exception):  # whatever else is wrong will come up again
         if bench.measure([batch], switch_off=lambda module: True).gradient:
             return lambda module: True
@@ -153,7 +137,7 @@ def _explain(split: _Split) -> Finding:
 
 
 def _explain_mixing(split: _Split) -> Finding:
-    """No weighing of the parts' gradients gives the whole one."""
+    """The finding for a split in which no weighing of the parts' gradients gives the whole one."""
     if split.whole.random:
         cause = "The step draws random numbers even in eval mode, and they would hide a fault."
         return Finding(Verdict.UNCHECKED, str(split), cause, "Switch them off when model.training is false.")

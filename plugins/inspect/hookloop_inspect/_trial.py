@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import functools
 import logging
 import math
 import sys
@@ -21,7 +22,6 @@ from hookloop.cli import Job
 from ._marks import mark, marks, random_streams, unsaved
 from ._record import Record, Turn, Window
 
-_LEFT_OUT = ("earlystop", "mlflow", "tensorboard", "wandb")
 _SPARE_WINDOWS = 24  # for a loss scale to settle
 
 
@@ -33,18 +33,21 @@ def build(job: Job) -> Recipe:
     for plugin in recipe.plugins:
         if plugin.name == "progress":
             plugin.live = False
-    plugins = [each for each in recipe.plugins if each.name not in _LEFT_OUT]
+    plugins = [
+        each for each in recipe.plugins if not getattr(each, "tracker", False) and each.name != "earlystop"
+    ]
     return _without_need_of_score(dataclasses.replace(recipe, plugins=plugins))
 
 
 def _without_need_of_score(recipe: Recipe) -> Recipe:
-    """A trial evaluates one batch, on which a score of the whole set may fail. So nothing may follow it."""
+    """The recipe with nothing that depends on `score`, which may fail on the one batch that a trial has."""
     if (score := recipe.score) is None:
         return recipe
 
-    def score_if_possible(rows: list[dict[str, Any]]) -> Mapping[str, Any]:
+    @functools.wraps(score)
+    def score_if_possible(*arguments: Any) -> Mapping[str, Any]:
         try:
-            return score(rows)
+            return score(*arguments)
         except Exception:
             return {}
 
@@ -59,7 +62,7 @@ def _without_need_of_score(recipe: Recipe) -> Recipe:
 
 
 def parameter_names(run: Run) -> dict[torch.nn.Parameter, str]:
-    """Those of the model, and any others that an optimizer has."""
+    """The names of the model's parameters, and made-up ones for any others that an optimizer has."""
     names = {parameter: name for name, parameter in run.model.named_parameters()}
     for number, parameter in enumerate(_owned(run)):
         names.setdefault(parameter, f"the optimizers' parameter {number}")
@@ -105,7 +108,7 @@ def train(job: Job, folder: Path, updates: int, windows: int | None = None) -> R
 
 
 def _shortened(recipe: Recipe, updates: int) -> Recipe:
-    """A trial evaluates one batch after each window, and crosses the end of an epoch if it can."""
+    """The recipe for a trial, which evaluates one batch after each window and soon ends an epoch."""
     heads = first_eval_batches(recipe)
     changes: dict[str, Any] = {"eval_data": heads, "eval_every": 1 if heads else None}
     data: Any = recipe.train_data
@@ -153,7 +156,7 @@ class _Head:
 
 
 class _ShortEpochs(_Head):
-    """In all else it is the data itself, so that a schedule sees the true progress."""
+    """Data whose epochs end early. It keeps the true length, so that a schedule sees the true progress."""
 
     def __len__(self) -> int:
         return len(self.loader)
@@ -163,6 +166,8 @@ class _ShortEpochs(_Head):
 
 
 class _Notes:
+    """The plugin that records a trial, and stops it."""
+
     name = "verify"
 
     def __init__(self, plugins: list[Any], updates: float, windows: int) -> None:

@@ -344,8 +344,9 @@ def without_lengths():
     ("reduce", "verdict", "phrase"),
     [
         (lambda losses, mask: Mean((losses * mask).sum(), mask.sum()), "ok", "rounding"),
-        (lambda losses, mask: (losses * mask).sum(1).mean(), "expected", "plain mean"),
-        (lambda losses, mask: (losses * mask).mean(), "FAULT", "should be a Mean"),
+        (lambda losses, mask: (losses * mask).sum(1).mean(), "ok", "rounding"),
+        (lambda losses, mask: (losses * mask).sum() / mask.sum(), "FAULT", "should be a Mean"),
+        (lambda losses, mask: (losses * mask).mean(), "FAULT", "includes the padding"),
         (lambda losses, mask: Mean((losses * mask).sum(), mask.numel()), "FAULT", "includes the padding"),
         (lambda losses, mask: Mean(losses.sum(), mask.sum()), "expected", "sees the padding"),
     ],
@@ -378,8 +379,8 @@ class LossOnlyInTraining(nn.Sequential):
 @pytest.mark.parametrize(
     ("changes", "verdict", "phrase"),
     [
-        (lambda: {"step": cross_entropy}, "expected", "plain mean"),
-        (lambda: {"step": cross_entropy, "train_data": of_sizes(8, 4, 12)}, "FAULT", "should be a Mean"),
+        (lambda: {"step": cross_entropy, "model": network(0)}, "ok", "rounding"),
+        (lambda: {"step": cross_entropy, "train_data": of_sizes(8, 4, 12)}, "expected", "rounding"),
         (lambda: {"step": lambda m, b: Mean(cross_entropy(m, b), len(b[1]))}, "FAULT", "already a mean"),
         (lambda: {"model": network().append(Centred())}, "FAULT", "examples affect each other"),
         (lambda: {"model": network(0, batch_norm=True)}, "expected", "BatchNorm (1)"),
