@@ -48,4 +48,4 @@ def test_it_uses_only_public_names():
 
 @pytest.mark.slow
 def test_it_conforms_on_two_ranks_and_beside_bf16():
-    check_plugin(Lookahead(every=2), beside=["bf16"], ranks=True, turns=True)
+    check_plugin(Lookahead(every=2), beside=["bf16"], ranks=True)

@@ -11,10 +11,9 @@ def check_plugin(
     *,
     observer: bool = False,
     ranks: bool = False,
-    turns: bool = False,
     beside: Sequence[object] = (),
     skip: Collection[str] = (),
-) -> None:
+) -> dict[str, str]:
     """Train a tiny CPU model with a plugin in many ways, and check that the engine's promises hold.
 
     Args:
@@ -23,9 +22,11 @@ def check_plugin(
         observer: Also check that the plugin changes no result.
         ranks: Also check, in two real processes, that two ranks stay equal, and that shards give what
             replicas do. The second only logs a warning, unless "shard" is in `beside`.
-        turns: Fail, and not only warn, if the plugin does not work with a step that yields.
         beside: Other plugins to have in every run, given in the same ways.
         skip: Names of checks that the plugin fails on purpose.
+
+    Returns:
+        The checks that passed because the plugin refused them with an `EngineError`, each with its message.
 
     Raises:
         AssertionError: Lists each failure and what to change.
@@ -33,9 +34,10 @@ def check_plugin(
     __tracebackhide__ = True
     from ._results import run_checks
 
-    results = list(run_checks(plugin, observer=observer, ranks=ranks, turns=turns, beside=beside, skip=skip))
+    results = list(run_checks(plugin, observer=observer, ranks=ranks, beside=beside, skip=skip))
     for result in results:
         if result.status == "warning":
             logging.getLogger("hookloop").warning("%s", result)
     if failures := [str(result) for result in results if result.status == "FAILED"]:
         raise AssertionError("\n".join(["the plugin does not conform:", *failures]))
+    return {result.name: result.details[0] for result in results if result.status == "ok" and result.details}

@@ -26,7 +26,6 @@ from . import _scaffold
 @click.option("--set", "assignments", multiple=True, metavar="KEY=VALUE", help="Set an option. Repeatable.")
 @click.option("--observer", is_flag=True, help="Also check that it changes no result.")
 @click.option("--ranks", is_flag=True, help="Also check, in two processes, that two ranks stay equal.")
-@click.option("--turns", is_flag=True, help="Fail, and not only warn, if it goes wrong when a step yields.")
 @click.option("--beside", multiple=True, metavar="NAME", help="Have another plugin in every run. Repeatable.")
 @click.option("--skip", multiple=True, metavar="CHECK", help="Leave a check out. Repeatable.")
 def check(
@@ -34,7 +33,6 @@ def check(
     assignments: Sequence[str],
     observer: bool,
     ranks: bool,
-    turns: bool,
     beside: Sequence[str],
     skip: Sequence[str],
 ) -> None:
@@ -65,7 +63,7 @@ def check(
             raise BadSetting(f"unknown check {name!r}{suggest(name, NAMES)}")
     counts: Counter[str] = Counter()
     with _quiet() as echo:
-        for result in run_checks(make, observer=observer, ranks=ranks, turns=turns, beside=others, skip=skip):
+        for result in run_checks(make, observer=observer, ranks=ranks, beside=others, skip=skip):
             counts[result.status] += 1
             color = {"ok": "green", "FAILED": "red"}.get(result.status, "yellow")
             echo(click.style(result.status, fg=color) + str(result).removeprefix(result.status))
@@ -96,7 +94,7 @@ def _configured(name: str, settings: dict[str, str]) -> Callable[[], Any]:
 
 @contextlib.contextmanager
 def _quiet() -> Iterator[Callable[[str], None]]:
-    """Dozens of runs would bury the report in what they log and print."""
+    """Silence the dozens of runs, which would bury the report. Gives a function that still prints."""
     stdout, disabled = sys.stdout, logging.root.manager.disable
     logging.disable()
     try:

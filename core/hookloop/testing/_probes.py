@@ -156,7 +156,7 @@ class DrawWatcher:
 
 @dataclass
 class GradModeWatcher:
-    """The engine puts grad mode back itself, so a leak shows only just outside the hook that has it."""
+    """Notes a hook that leaves grad mode changed. It looks at once, since the engine restores it later."""
 
     name = "(watcher)"
     leaked: bool = False

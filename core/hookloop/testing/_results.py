@@ -53,7 +53,6 @@ def run_checks(
     *,
     observer: bool,
     ranks: bool,
-    turns: bool,
     beside: Sequence[object],
     skip: Collection[str],
 ) -> Iterator[Result]:
@@ -79,8 +78,6 @@ def run_checks(
                 blockers[name] = name
                 # A plugin need not work under sharding, unless it is checked beside the plugin for that.
                 if name == "shards" and not any(_ranks.is_sharding(maker(each)()) for each in beside):
-                    result.status = "warning"
-                if name == "turns" and not turns:  # nor with a step that yields, unless it says so
                     result.status = "warning"
             yield result
 

@@ -55,7 +55,7 @@ def _fill(folder: Path, values: dict[str, str]) -> None:
 
 
 def _canonical(name: str) -> str:
-    """pip takes names for the same when this is the same."""
+    """The form in which pip compares the names of packages."""
     return name.lower().replace("-", "_")
 
 

@@ -44,9 +44,10 @@ class Refusal(Exception):
 
 @contextlib.contextmanager
 def may_refuse() -> Iterator[None]:
+    """A context in which an `EngineError` is a refusal. Any other exception is a crash."""
     try:
         yield
-    except (EngineError, ValueError, NotImplementedError) as error:
+    except EngineError as error:
         raise Refusal(f"refused at start: {error}") from None
 
 
@@ -224,7 +225,7 @@ def differences(first: Outcome, second: Outcome, tolerance: float = 0.0) -> list
 
 
 def results(outcome: Outcome) -> Outcome:
-    """Without the plugin's state and logs, which may hold a clock's readings."""
+    """The outcome without the plugin's state and logs, which may hold a clock's readings."""
     return {label: value for label, value in outcome.items() if not label.startswith((STATE, LOGGED))}
 
 

@@ -25,7 +25,7 @@ from hookloop_compile import Compile
 from hookloop_gradclip import GradClip
 from hookloop_microbatch import Microbatch
 
-ON_REQUEST = {"observer": True, "ranks": True, "turns": True}
+ON_REQUEST = {"observer": True, "ranks": True}
 
 
 def failures(plugin, **options):
@@ -616,7 +616,7 @@ def test_each_fault_is_listed_once(plugin, failed):
     [Stopwatch, Augments, StopsEarly, VetoesSome, WarmsUp, JittersEachOptimizer, Replays, Unfreezes, Patient],
 )
 def test_a_sound_plugin_raises_no_alarm(plugin):
-    check_plugin(plugin, observer=plugin is Stopwatch, turns=True)
+    check_plugin(plugin, observer=plugin is Stopwatch)
 
 
 @pytest.mark.slow
@@ -628,7 +628,16 @@ def test_autograd_grad_is_judged_by_what_is_done_with_it():
 
 @pytest.mark.slow
 def test_a_refusal_at_start_is_no_fault():
-    check_plugin(Refuses, ranks=True)
+    assert set(check_plugin(Refuses, ranks=True)) >= {"accumulation", "optimizers", "ranks"}
+
+
+def test_any_other_exception_at_start_is_a_crash():
+    class Unpacks(Plugin):
+        @hookimpl
+        def setup(self, run):
+            (self.optimizer,) = run.optimizers
+
+    assert "too many values" in failures(Unpacks, **only("optimizers"))["optimizers"]
 
 
 FIRST_PARTY = {
@@ -646,15 +655,9 @@ FIRST_PARTY = {
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", FIRST_PARTY)
-def test_first_party_plugins_conform(name):
+def test_first_party_plugins_conform_and_refuse_nothing(name):
     observer = name in ("progress", "tensorboard")  # the tests of shard make the check "shards"
-    check_plugin(FIRST_PARTY[name], ranks=True, turns=True, observer=observer, skip=["shards"])
-
-
-@pytest.mark.slow
-def test_a_plugin_that_knows_no_turns_is_only_warned_unless_it_asks(caplog):
-    check_plugin(NeedsALoss, skip=set(NAMES) - {"turns"})
-    assert re.search(r"warning +turns.*KeyError: 'loss'", caplog.text, re.DOTALL)
+    assert check_plugin(FIRST_PARTY[name], ranks=True, observer=observer, skip=["shards"]) == {}
 
 
 def test_an_instance_is_left_as_it_was():

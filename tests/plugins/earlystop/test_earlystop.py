@@ -125,4 +125,4 @@ def test_the_command_leaves_a_finished_run_alone_until_it_is_reopened(tmp_path):
 
 @pytest.mark.slow
 def test_it_conforms_on_two_ranks():
-    check_plugin(EarlyStop(), observer=True, ranks=True, turns=True)
+    check_plugin(EarlyStop(), observer=True, ranks=True)

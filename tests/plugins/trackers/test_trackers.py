@@ -178,4 +178,4 @@ def test_a_bad_option_is_named(kind, options):
 
 
 def test_it_passes_the_kits_check_of_turns(store):
-    check_plugin(store.plugin, turns=True, skip=set(NAMES) - {"turns"})
+    check_plugin(store.plugin, skip=set(NAMES) - {"turns"})

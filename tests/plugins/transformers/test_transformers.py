@@ -236,4 +236,4 @@ def test_a_missing_library_names_the_extra(name, monkeypatch):
 
 @pytest.mark.slow
 def test_the_plugins_conform():
-    check_plugin("transformers", beside=["pack"], turns=True)
+    check_plugin("transformers", beside=["pack"])
