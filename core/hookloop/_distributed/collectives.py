@@ -62,8 +62,9 @@ class OwnCollectives:
                 f"{cause}, but train_data does not fill one window on every rank. "
                 "Give it more batches, or use fewer ranks or a smaller accumulate"
             )
-        at_least = "at least " * (None in self._run.data_lengths)
-        log.info("%s: epoch %d leaves out its last %s%d batches", cause, self._run.epoch, at_least, rest)
+        left = "batch" if rest == 1 else f"{rest} batches"
+        left += " or more" * (None in self._run.data_lengths)
+        log.info("%s: epoch %d leaves out its last %s", cause, self._run.epoch, left)
         return UnevenWindow()
 
     @contextmanager
