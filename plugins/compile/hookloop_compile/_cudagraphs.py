@@ -10,7 +10,7 @@ from hookloop import Run, map_tensors
 
 
 def copied(outputs: Any) -> Any:
-    """The engine keeps a loss until its window ends, and a step may keep any output."""
+    """Copies of a graph's outputs, which the engine or the step may keep beyond the next replay."""
     return map_tensors(Tensor.clone, outputs)
 
 

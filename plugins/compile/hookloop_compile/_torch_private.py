@@ -51,7 +51,7 @@ def uses_cuda_graphs(backend: object, mode: str | None) -> bool:
 
 
 def require_cpp_compiler() -> None:
-    """Otherwise its absence shows in the first step, at the end of a long traceback."""
+    """Refuse to start without one, which would else show in the first step, after a long traceback."""
     try:
         cpp_builder.get_cpp_compiler()
     except RuntimeError:

@@ -38,7 +38,7 @@ def clip_norm(parameters: list[nn.Parameter], norm: float | Tensor, limit: float
 
 
 def _factor(norm: float, limit: float, dtype: torch.dtype) -> Tensor:
-    """The expression above, without four tensor operations. Torch divides through the reciprocal.
+    """The factor by which to clip, rounded as torch rounds it, which divides through the reciprocal.
 
     It is a tensor because `_foreach_mul_` would round a Python number to bfloat16 first.
     """

@@ -1,4 +1,4 @@
-"""One form for every kind of gradient."""
+"""Sparse, complex and sharded gradients as plain tensors that can be changed in place."""
 
 import torch
 from torch import Tensor, nn

@@ -22,14 +22,14 @@ _EDGE = math.erf(math.sqrt(2)) - 2e-7
 _CPU_BUCKET, _DEVICE_BUCKET = 2**16, 2**24
 
 
-class _Piece(NamedTuple):
+class _Slice(NamedTuple):
     """Some rows of a gradient."""
 
     size: int
     rows: Tensor
-    """Those of them that this rank holds."""
+    """The rows among them that this rank holds."""
     skipped: int
-    """The elements before these."""
+    """The number of the slice's elements that come before this rank's rows."""
 
     def own(self, noise: Tensor) -> Tensor:
         if (count := self.rows.numel()) < self.size:
@@ -38,13 +38,13 @@ class _Piece(NamedTuple):
 
 
 def add_noise(gradients: list[Tensor], deviation: float, generator: torch.Generator) -> None:
-    """A rank draws for the rows of the others too, so that shards get the noise that one process would."""
+    """Add noise in place. A rank draws for all rows, so that shards get the noise that one process would."""
     draw = _sampler(generator)
     for bucket in _buckets(gradients, _CPU_BUCKET if generator.device.type == "cpu" else _DEVICE_BUCKET):
-        sizes = [piece.size for piece in bucket]
+        sizes = [each.size for each in bucket]
         parts = draw(sum(sizes)).split_with_sizes(sizes)
-        noise = [piece.own(part) for piece, part in zip(bucket, parts, strict=True)]
-        torch._foreach_add_([piece.rows for piece in bucket], noise, alpha=deviation * math.sqrt(2))
+        noise = [each.own(part) for each, part in zip(bucket, parts, strict=True)]
+        torch._foreach_add_([each.rows for each in bucket], noise, alpha=deviation * math.sqrt(2))
 
 
 def _sampler(generator: torch.Generator) -> Callable[[int], Tensor]:
@@ -73,25 +73,25 @@ def _quantiles() -> NDArray[np.float32]:
     return (middles * _EDGE).erfinv().float().numpy()
 
 
-def _buckets(gradients: list[Tensor], size: int) -> Iterator[list[_Piece]]:
+def _buckets(gradients: list[Tensor], size: int) -> Iterator[list[_Slice]]:
     """Views of the gradients, with small ones gathered and large ones split by rows."""
-    bucket: list[_Piece] = []
+    bucket: list[_Slice] = []
     filled = 0
     for gradient in gradients:
-        for piece in _pieces(gradient, size):
-            if bucket and filled + piece.size > size:
+        for each in _slices(gradient, size):
+            if bucket and filled + each.size > size:
                 yield bucket
                 bucket, filled = [], 0
-            bucket.append(piece)
-            filled += piece.size
+            bucket.append(each)
+            filled += each.size
     if bucket:
         yield bucket
 
 
-def _pieces(gradient: Tensor, size: int) -> Iterator[_Piece]:
+def _slices(gradient: Tensor, size: int) -> Iterator[_Slice]:
     held, offset = local_shard(gradient)
     if (count := gradient.numel()) <= size:
-        yield _Piece(count, held, offset)
+        yield _Slice(count, held, offset)
         return
     rows = gradient.shape[0]
     width, height = count // rows, math.ceil(rows / math.ceil(count / size))
@@ -99,4 +99,4 @@ def _pieces(gradient: Tensor, size: int) -> Iterator[_Piece]:
     for start in range(0, rows, height):
         stop = min(start + height, rows)
         own = held[max(start - first, 0) : max(stop - first, 0)]
-        yield _Piece((stop - start) * width, own, max(first - start, 0) * width)
+        yield _Slice((stop - start) * width, own, max(first - start, 0) * width)
