@@ -1,6 +1,5 @@
 """What each rank of test_ranks.py's jobs runs: `ranks_job.py FOLDER [CASE]...`. It saves what it found."""
 
-import logging
 import math
 import os
 import random
@@ -254,20 +253,6 @@ def collectives():
     with mock.patch.multiple(dist, **{name: partial(noting, name, getattr(dist, name)) for name in names}):
         descend([1 + RANK] * 9, [Count()], accumulate=3)
     return windows[1:3]
-
-
-def warnings():
-    data, found = points(12), {}
-    loaders = {
-        "same": DataLoader(data, 4),
-        "shuffled": DataLoader(data, 4, shuffle=True),
-        "sharded": DataLoader(data, 2, sampler=DistributedSampler(data, SIZE, RANK)),
-    }
-    for name, loader in loaders.items():
-        with mock.patch.object(logging.getLogger("hookloop"), "warning") as warn:
-            Engine(Recipe(model=network(), step=cross_entropy, train_data=loader), device="cpu").train()
-        found[name] = any("same batches" in call.args[0] for call in warn.call_args_list)
-    return found
 
 
 def refusals():

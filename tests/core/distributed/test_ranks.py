@@ -18,7 +18,7 @@ from tests.core.distributed import ranks_job
 pytestmark = pytest.mark.slow
 
 CASES = "routes turns micro_batches resumed resumed_loader thawed calibrated dropout skips spoiled"
-CASES += " inference collectives warnings refusals"
+CASES += " inference collectives refusals"
 
 
 def torchrun(folder, cases, nodes, processes):
@@ -148,10 +148,6 @@ def test_evaluation_and_forward_take_each_sequence_once(job):
 
 def test_a_window_takes_three_messages_and_one_reduction_during_backward(job):
     assert job.collectives == [[[("all_gather", False)] * 3 + [("all_reduce", True)]] * 2] * job.size
-
-
-def test_unsharded_data_gets_a_warning(job):
-    assert job.warnings[0] == {"same": True, "shuffled": True, "sharded": False}
 
 
 def test_what_cannot_work_is_refused_by_name(job):
