@@ -58,7 +58,7 @@ def hand_tuned(work: Work, recipe: Recipe) -> Mapping[str, float]:
 
 
 def ignite(work: Work, recipe: Recipe) -> Mapping[str, float]:
-    from ignite import engine
+    from ignite import engine  # noqa: PLC0415 (optional)
 
     plain = Plain(work, recipe)
     trainer = engine.Engine(lambda _, batch: plain.update(batch))
@@ -71,7 +71,7 @@ def ignite(work: Work, recipe: Recipe) -> Mapping[str, float]:
 
 
 def accelerate(work: Work, recipe: Recipe) -> Mapping[str, float]:
-    from accelerate import Accelerator  # type: ignore[import-untyped]
+    from accelerate import Accelerator  # type: ignore[import-untyped]  # noqa: PLC0415 (optional)
 
     accelerator = Accelerator(cpu=work.device.type == "cpu", device_placement=False)
     plain = Plain(work, recipe)
@@ -91,7 +91,7 @@ def accelerate(work: Work, recipe: Recipe) -> Mapping[str, float]:
 
 
 def lightning(work: Work, recipe: Recipe) -> Mapping[str, float]:
-    from lightning import pytorch as pl
+    from lightning import pytorch as pl  # noqa: PLC0415 (optional)
 
     plain = Plain(work, recipe)
 

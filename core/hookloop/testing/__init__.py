@@ -32,7 +32,7 @@ def check_plugin(
         AssertionError: Lists each failure and what to change.
     """
     __tracebackhide__ = True
-    from ._results import run_checks
+    from ._results import run_checks  # noqa: PLC0415 (`engine --help` imports this package)
 
     results = list(run_checks(plugin, observer=observer, ranks=ranks, beside=beside, skip=skip))
     for result in results:

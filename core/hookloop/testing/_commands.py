@@ -56,7 +56,7 @@ def check(
         given[owner or plugin][option] = value
     make, *others = [_configured(name, settings) for name, settings in given.items()]
 
-    from ._results import NAMES, run_checks
+    from ._results import NAMES, run_checks  # noqa: PLC0415 (it imports torch)
 
     for name in skip:
         if name not in NAMES:
@@ -73,7 +73,7 @@ def check(
 
 
 def _configured(name: str, settings: dict[str, str]) -> Callable[[], Any]:
-    from ._trial import installed
+    from ._trial import installed  # noqa: PLC0415 (it imports torch)
 
     kind = registry.load(name)
     options, values = options_of(kind), {}

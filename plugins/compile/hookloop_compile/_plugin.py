@@ -62,7 +62,7 @@ class Compile:
 
     @hookimpl
     def setup(self, run: Run) -> None:
-        from . import _torch_private
+        from . import _torch_private  # noqa: PLC0415 (it takes seconds, which `engine plugins` is spared)
 
         self._settings: dict[str, Any] = {"mode": self.mode}
         if self.backend == "inductor":
@@ -93,7 +93,7 @@ class Compile:
             log.info("compile: the %s goes through %s; the first steps will be slow", self.target, backend)
 
     def _compile(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        from ._torch_private import allowing_graphs
+        from ._torch_private import allowing_graphs  # noqa: PLC0415 (as in `setup`)
 
         def entry(*args: Any, **kwargs: Any) -> Any:
             return function(*args, **kwargs)
@@ -116,7 +116,7 @@ class Compile:
         return call
 
     def _run_split(self, run: Callable[[], Any]) -> Any:
-        from ._torch_private import is_backend_failure, splitting_at_buckets
+        from ._torch_private import is_backend_failure, splitting_at_buckets  # noqa: PLC0415 (as in `setup`)
 
         try:
             with splitting_at_buckets():

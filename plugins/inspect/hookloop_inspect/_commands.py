@@ -37,7 +37,7 @@ def verify(job: Job, updates: int) -> None:
     Does a batch split in two give the same gradient? How far is low precision from float32?
     Nothing lasting is written, and the exit status is 1 on a fault.
     """
-    from ._verify import findings
+    from ._verify import findings  # noqa: PLC0415 (`engine --help` imports this module)
 
     # Leaving by an exception removes the trials' checkpoints, which may be large.
     before = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
@@ -99,7 +99,7 @@ def plot(run_dirs: tuple[Path, ...], out: Path, metrics: tuple[str, ...]) -> Non
             )
         if not run.training and not run.evaluation and len(runs) > 1:
             click.echo(f"warning: {name}: no step has been written yet", err=True)
-    from ._figure import save
+    from ._figure import save  # noqa: PLC0415 (matplotlib is optional)
 
     save(runs, metrics, out)
     click.echo(click.format_filename(out))
