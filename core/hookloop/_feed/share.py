@@ -61,6 +61,8 @@ class Share:
         """Whether the data is an iterator, which cannot be started again."""
         self._source: Iterator[Any] = iter(())
         self._ahead: deque[Any] = deque()
+        self._ended_ahead = False
+        """Whether reading ahead has reached the data's end, which this iterator has not reached yet."""
         self._number = self._readings = self._checksum = 0
 
     def _seeding(self) -> list[tuple[Any, str, Any]]:
@@ -130,6 +132,7 @@ class Share:
         if (missing := count - len(self._ahead)) > 0:
             with self._replaced(), self._reading(self.division.shared):
                 self._ahead.extend(itertools.islice(self._source, missing))
+            self._ended_ahead = len(self._ahead) < count
             self.division = self.division._replace(peeked=max(count, self.division.peeked))
         return list(self._ahead)[:count]
 
@@ -177,12 +180,13 @@ class Share:
         with self._replaced(), self._reading(strided or self.division.shared):
             group += itertools.islice(self._source, size - len(group))
         marks = list(map(digest, group))
-        self._checksum = hash((self._checksum, *marks))
+        self._checksum += sum(marks)
         if marks != [mark for mark in marks[::copies] for _ in range(copies)]:
             raise EngineError(
                 "the DataLoader's workers began with the same batches, but now give different ones; divide "
                 "the dataset among them with torch.utils.data.get_worker_info(), or use num_workers=1"
             )
+        self._ended_ahead = rank * copies < len(group) < size or (self._ended_ahead and len(group) == size)
         if len(group) <= rank * copies:
             raise StopIteration
         return group[rank * copies]
@@ -202,7 +206,7 @@ class Share:
     @property
     def is_where_the_data_is(self) -> bool:
         """Whether the data's own `state_dict` describes this pass."""
-        return not self._ahead and self.division.by in (None, "stride")
+        return not (self._ahead or self._ended_ahead) and self.division.by in (None, "stride")
 
 
 def require_same_stream(share: Share | None, ranks: Ranks) -> None:
