@@ -32,7 +32,8 @@ def in_a_new_process(function: Callable[..., Result], *arguments: Any) -> Result
 def ratio(values: Sequence[float], baseline: Sequence[float]) -> str:
     """The median of the rounds' own ratios, with the lowest and the highest."""
     ratios = [value / base for value, base in zip(values, baseline, strict=True)]
-    return f"{statistics.median(ratios):.2f}x ({min(ratios):.2f} to {max(ratios):.2f})"
+    spread = f" ({min(ratios):.2f} to {max(ratios):.2f})" if len(ratios) > 1 else ""
+    return f"{statistics.median(ratios):.2f}x{spread}"
 
 
 def duration(seconds: Sequence[float]) -> str:

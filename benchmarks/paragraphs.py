@@ -191,7 +191,7 @@ def _verdict(name: str, found: Result, expected: Result) -> str:
     return f"within {off:.0e}" if off else "bit for bit"
 
 
-def main(device: torch.device, rounds: int = 2, steps: int | None = None, offline: bool = False) -> None:
+def main(device: torch.device, rounds: int = 1, steps: int | None = None, offline: bool = False) -> None:
     steps = steps or (2 if device.type == "cpu" else 100)
     names = [name for name in CONTENDERS if name != TRL or (not offline and importlib.util.find_spec("trl"))]
     run = partial(measure, device=device, steps=steps, offline=offline)
@@ -215,7 +215,7 @@ def main(device: torch.device, rounds: int = 2, steps: int | None = None, offlin
         )
     over = ["over hand-written", "over the limit", "over TRL"][: len(references)]
     header = ["", "padding", "time", *over, "peak memory", "check, in updates", "weights"]
-    show(f"{steps} shuffled batches of {BATCH} paragraphs; {rounds} rounds", header, rows)
+    show(f"{steps} shuffled batches of {BATCH} paragraphs; rounds: {rounds}", header, rows)
 
 
 if __name__ == "__main__":  # for `make check-gpu`, which downloads nothing

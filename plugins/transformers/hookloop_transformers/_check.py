@@ -40,16 +40,11 @@ def require_same_numbers(run: Run, models: list[nn.Module], batch: Any, spans: l
     first = sample[0].length
     changed["input_ids"][0, :first] = (changed["input_ids"][0, :first] - 1).abs()
     with _leaving_no_trace(run, models) as tolerance:
-        apart = _call(run, models, padded(batch, sample))
+        with _refusing_errors("in eval mode on three short sequences, so packing cannot be checked"):
+            apart = _call(run, models, padded(batch, sample))
         _require_shifted_labels(run, models, batch, sample[0])
-        try:
+        with _refusing_errors("on a packed batch, which has other rows and no attention_mask"):
             together, after_others = _call(run, models, one_row), _call(run, models, changed)
-        except torch.OutOfMemoryError:
-            raise
-        except Exception as error:
-            raise refusal(
-                f"the step fails on a packed batch, which has other rows and no attention_mask: {error!r}"
-            ) from error
 
     # Experts round differently when other tokens join their matrix products. Other layers do not.
     has_experts = any("expert" in name for name, _ in run.model.named_parameters())
@@ -67,12 +62,25 @@ def require_same_numbers(run: Run, models: list[nn.Module], batch: Any, spans: l
     for key, expected_number in apart.numbers.items():
         found = together.numbers.get(key, math.nan)
         allowed = 1e-6 if key.endswith("count") else tolerance
-        if not math.isclose(found, expected_number, rel_tol=allowed, abs_tol=allowed / 100):
+        # In 16 bits, rounding can change a prediction, and with it an accuracy.
+        may_flip = allowed == _SIXTEEN_BITS and not key.endswith("loss")
+        least = allowed / 100 if not may_flip else 1 if expected_number.is_integer() else 0.1
+        if not math.isclose(found, expected_number, rel_tol=allowed, abs_tol=least):
             raise refusal(
                 f"the step's {key} is {found:.6g} on packed sequences and {expected_number:.6g} on padded "
                 "ones, so it goes by rows, reads the padding or draws random numbers"
             )
     return True
+
+
+@contextmanager
+def _refusing_errors(where: str) -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:
+        raise refusal(f"the step fails {where}: {error!r}") from error
 
 
 def _require_shifted_labels(run: Run, models: list[nn.Module], batch: Any, span: Span) -> None:

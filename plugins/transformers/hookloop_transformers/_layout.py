@@ -45,6 +45,8 @@ def find_spans(batch: Any) -> list[Span]:
     starts, lengths = real.long().argmax(1), real.sum(1)
     positions = columns - starts[:, None]
     given = batch.get("position_ids")
+    if given is not None and given.shape not in (ids.shape, (1, ids.shape[1])):
+        raise refusal("position_ids must have the shape of input_ids")
     faults = {
         "the attention_mask has gaps inside a sequence": real & (positions >= lengths[:, None]),
         "the padding has labels, which must be -100 there": ~real & (batch[_labels(batch)] != IGNORED),

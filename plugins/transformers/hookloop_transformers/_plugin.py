@@ -121,7 +121,8 @@ def _arrived_in_eval_mode(run: Run, models: list[nn.Module]) -> tuple[list[nn.Mo
     groups = [group for optimizer in run.optimizers for group in optimizer.param_groups]
     trained = {parameter for group in groups for parameter in group["params"] if parameter.requires_grad}
     # PEFT's prompt tuning keeps its parameters beside the model that they adapt.
-    adapted = {each.get_base_model(): each for each in run.model.modules() if hasattr(each, "get_base_model")}
+    wrappers: Iterator[Any] = (each for each in run.model.modules() if hasattr(each, "peft_config"))
+    adapted = {each.get_base_model(): each for each in wrappers if hasattr(each, "get_base_model")}
     found = {
         model: own
         for model in models
