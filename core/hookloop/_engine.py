@@ -64,7 +64,7 @@ class Engine:
             trace=trace,
             settings=settings or {},
         )
-        self._parts = assemble(recipe, options)
+        self._parts, self._without = assemble(recipe, options), options.without
         self._training = Training(self._parts)
         self._steps: weakref.ref[Generator[Event]] | None = None
         """Weak, so that a `break` out of `for event in engine.steps()` closes the iterator."""
@@ -154,10 +154,10 @@ class Engine:
     def load(self, run_dir: str | os.PathLike[str], checkpoint: str | os.PathLike[str] = "last") -> None:
         """Take what `evaluate` and `forward` need from a run's checkpoint. The run may be training."""
         self._close_steps()
-        parts, folder, which = self._parts, Path(run_dir), os.fspath(checkpoint)
-        state = parts.ranks.on_first(lambda: choice.weights(folder, which))
+        parts, folder, which = self._parts, Path(run_dir).expanduser(), os.fspath(checkpoint)
+        state = parts.ranks.on_first(lambda: choice.weights(folder, which, self._without))
         parts.state.load_for_inference(state)
-        parts.origin.set(Loaded(folder.absolute(), which, is_scored=state.get("scored") is not None))
+        parts.origin.set(Loaded(folder.absolute(), which, is_scored=state["scored"] is not None))
 
     def state_dict(self) -> dict[str, Any]:
         """A copy of everything needed to go on, on the CPU. The ranks of a sharded run call it together."""

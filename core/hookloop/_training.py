@@ -55,7 +55,13 @@ class Training:
                 if parts.directory:
                     parts.state.require_savable()
                     trusted = parts.origin.now == "training"
+                    self._refuse_going_back()
                     found = stack.enter_context(parts.directory.open(self.load, trust_memory=trusted))
+                if parts.has_skipped_init and parts.origin.now == "recipe":
+                    raise EngineError(
+                        f"the checkpoints in {run.run_dir} have gone since this engine was made, "
+                        "and it has not called the recipe's init; make a new engine"
+                    )
                 if not parts.origin.loaded:
                     parts.origin.set("training")
                 self._is_open = True
@@ -63,6 +69,13 @@ class Training:
                 if not quiet:
                     self._announce(found, reopen)
             yield
+
+    def _refuse_going_back(self) -> None:
+        """Refuse to resume after `Engine.load` of an older checkpoint of this run, which that would undo."""
+        loaded, directory, run_dir = self._parts.origin.loaded, self._parts.directory, self._run.run_dir
+        is_own = loaded and run_dir and loaded.run_dir.resolve() == run_dir.resolve()
+        if loaded and directory and is_own and loaded.checkpoint.partition(":")[0] != "last":
+            directory.require_newest()
 
     def _announce(self, resumed: bool, reopen: bool) -> None:
         if reopen:

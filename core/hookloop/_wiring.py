@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import inspect
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -17,11 +17,12 @@ from ._api.preflight import RecipeEdits
 from ._api.recipe import Recipe, bind_run, follow_accumulate
 from ._api.run import Run
 from ._api.run_state import RunState
-from ._api.settings import describe
+from ._api.settings import run_settings
 from ._base.device import as_current, choose_device
 from ._base.layout import Layout
 from ._base.placement import move_modules
 from ._base.ranks import Ranks, is_distributed
+from ._distributed import process_group, replicas, sharded
 from ._feed.batch_source import BatchSource
 from ._feed.feed import Feed
 from ._feed.rng_state import RngState
@@ -36,15 +37,18 @@ from ._loop.update import Update
 from ._loop.window import Window
 from ._nonfinite.check import NonfiniteCheck
 from ._nonfinite.weights import WeightCheck
-from ._optim.build import build_optimizers, initial_settings
+from ._optim.build import build_optimizers
 from ._optim.choose_schedule import make_schedule
 from ._optim.gradients import Gradients, parameters_of
 from ._optim.stepper import Stepper
+from ._persistence.initial_weights import call_init
 from ._persistence.metrics_file import MetricsFile
-from ._persistence.parts import CounterStates, LoopStates, OptimizerStates, PluginStates
+from ._persistence.optimizers import OptimizerStates
+from ._persistence.parts import CounterStates, LoopStates, PluginStates
 from ._persistence.rank_states import RankStates
 from ._persistence.rows_file import write_rows
 from ._persistence.run_directory import RunDirectory
+from ._persistence.selection import replaces_weights
 from ._persistence.sharded_directory import ShardedDirectory
 from ._persistence.state import TrainingState
 from ._persistence.structure import Structure
@@ -85,6 +89,8 @@ class Parts:
     state: TrainingState
     directory: RunDirectory | None
     loop: Loop
+    has_skipped_init: bool
+    """Whether the recipe's `init` was not called, since the run directory had a checkpoint."""
     trains_in_16_bits: bool
     """Whether a plugin sees to it that weights in 16 bits keep their updates."""
 
@@ -94,6 +100,9 @@ def assemble(original: Recipe, options: Options) -> Parts:
     takes_turns, set_accumulate = inspect.isgeneratorfunction(recipe.step), follow_accumulate(recipe)
     plugins, live = Plugins(recipe, options.plugins, options.without, options.trace), RunState()
     run, ranks = _make_run(recipe, options, plugins, live)
+    run_dir = options.run_dir
+    skips_init = bool(recipe.init and run_dir and ranks.on_first(lambda: replaces_weights(run_dir)))
+    _prepare_model(run, ranks, plugins, None if skips_init else recipe.init)
     strategy, gradients = _make_strategy(run, ranks)
     metrics_file = MetricsFile(run.run_dir / "metrics.jsonl") if run.run_dir else None
     with as_current(run.device):
@@ -126,12 +135,11 @@ def assemble(original: Recipe, options: Options) -> Parts:
     # What saves and resumes.
     rng, weight_check = RngState(run, feed.share_streams), WeightCheck(run, ranks)
     structure = Structure(run, Layout.of(run.model, run.optimizers, outside=[]))
-    settings = initial_settings(run, schedule.schedulers)
     state = TrainingState(
         run,
         requests=live.requests,
         structure=structure,
-        optimizers=OptimizerStates(run, schedule.schedulers, settings, structure),
+        optimizers=OptimizerStates(run, schedule, structure, takes_turns),
         plugins=PluginStates(plugins.by_name, options.without),
         counters=CounterStates(
             run, live.counters, lambda: schedule.has_progress or "pre_step" in hooks.implemented
@@ -177,12 +185,13 @@ def assemble(original: Recipe, options: Options) -> Parts:
         state=state,
         directory=directory,
         loop=loop,
+        has_skipped_init=skips_init,
         trains_in_16_bits=any(getattr(each, "trains_in_16_bits", False) for each in plugins.by_name.values()),
     )
 
 
 def _make_run(recipe: Recipe, options: Options, plugins: Plugins, live: RunState) -> tuple[Run, Ranks]:
-    """Join the other ranks, put the model on its device, and make its optimizers."""
+    """Choose the device, and join the other ranks."""
     device = choose_device(options.device)
     ranks = join_ranks(device)
     run = Run(
@@ -197,32 +206,37 @@ def _make_run(recipe: Recipe, options: Options, plugins: Plugins, live: RunState
         run_dir=options.run_dir,
         _state=live,
         _ranks=ranks,
-        _settings=lambda run: describe(run, plugins.by_name, options.checkpoints, options.settings),
+        _settings=lambda run: run_settings(run, plugins.by_name, options.checkpoints, options.settings),
     )
-    with as_current(device):
-        ranks.sharding = plugins.strategy(run)
-    if not ranks.sharding:
-        recipe.model.to(device)
-    run.optimizers[:], run.optimizer_names[:] = build_optimizers(recipe, device)
-    bind_run(recipe, run)
     return run, ranks
+
+
+def _prepare_model(run: Run, ranks: Ranks, plugins: Plugins, init: Callable[[Any], object] | None) -> None:
+    """Give the model its first weights, put it on its device or into shards, and make its optimizers."""
+    is_empty = any(parameter.is_meta for parameter in run.model.parameters())
+    with as_current(run.device):
+        if init and not is_empty:
+            call_init(init, run.model)
+        ranks.sharding = plugins.strategy(run)
+        if not ranks.sharding:
+            run.model.to(run.device)
+        if init and is_empty:  # only the strategy has given it memory to load into
+            call_init(init, run.model)
+    run.optimizers[:], run.optimizer_names[:] = build_optimizers(run.recipe, run.device)
+    bind_run(run.recipe, run)
 
 
 def join_ranks(device: torch.device) -> Ranks:
     """The ranks of this job, of which there is one unless torchrun has started it."""
     if not is_distributed():
         return Ranks()
-    from ._distributed.process_group import join
-
-    return join(device)
+    return process_group.join(device)
 
 
 def _make_strategy(run: Run, ranks: Ranks) -> tuple[Strategy, Gradients]:
     gradients = Gradients(run)
     if ranks.world_size == 1:
         return Strategy(), gradients
-    from ._distributed import process_group, replicas, sharded
-
     assert isinstance(ranks, process_group.ProcessGroup)
     if not ranks.sharding:
         return replicas.Replicas(run, ranks, gradients), gradients

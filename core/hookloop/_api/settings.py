@@ -1,27 +1,32 @@
-"""`run.settings`: what a run was set up with, flat and fit for JSON."""
+"""`run.settings`: what a run was set up with, flat, fit for JSON, and without secrets."""
 
 from __future__ import annotations
 
 import dataclasses
-import enum
 import inspect
-import math
-from collections.abc import Mapping, Set
-from numbers import Integral, Real
-from pathlib import PurePath
+from collections.abc import Mapping
 from typing import Any
 
-import torch
-
+from .._base.jsonable import jsonable
+from .._base.redaction import redacted
 from .checkpoints import Checkpoints
 from .run import Run
 
-_RECIPE = ("max_updates", "accumulate", "eval_every", "on_nonfinite", "monitor", "monitor_mode")
+_RECIPE = (
+    "max_updates",
+    "accumulate",
+    "eval_every",
+    "score_every",
+    "on_nonfinite",
+    "monitor",
+    "monitor_mode",
+)
 
 
-def describe(
+def run_settings(
     run: Run, plugins: Mapping[str, Any], checkpoints: Checkpoints, given: Mapping[str, Any]
 ) -> dict[str, Any]:
+    """The engine's settings, the plugins' options and those that the caller has `given`, without secrets."""
     own = {
         "epochs": run.epochs,
         **{name: getattr(run.recipe, name) for name in _RECIPE},
@@ -32,11 +37,16 @@ def describe(
         "plugins": list(plugins),
         "checkpoints": _options(checkpoints) if run.run_dir else {},
     }
-    return _flat(own) | _flat({name: _options(each) for name, each in plugins.items()}) | _flat(given)
+    given = dict(given)
+    if (seed := given.pop("seed", run.seed)) != run.seed:  # the recipe's function has a seed of its own
+        given["recipe.seed"] = seed
+    parts = [own, {name: _options(each) for name, each in plugins.items()}, given]
+    hidden = redacted({"parts": jsonable(parts, setting=True)})["parts"]
+    return {key: value for part in hidden for key, value in _flat(part).items()}
 
 
 def _options(owner: Any) -> dict[str, Any]:
-    """The arguments of its class that it keeps as attributes."""
+    """The arguments of the owner's constructor that it keeps as attributes."""
     if dataclasses.is_dataclass(owner):
         names = [field.name for field in dataclasses.fields(owner) if field.init and field.repr]
     else:
@@ -50,24 +60,5 @@ def _flat(values: Mapping[Any, Any], prefix: str = "") -> dict[str, Any]:
         if isinstance(value, Mapping):
             flat |= _flat(value, f"{prefix}{key}.")
         else:
-            flat[f"{prefix}{key}"] = _jsonable(value)
+            flat[f"{prefix}{key}"] = value
     return flat
-
-
-def _jsonable(value: Any) -> Any:
-    """An object leaves only its name."""
-    if isinstance(value, enum.Enum):
-        return value.name
-    if value is None or isinstance(value, bool | str):
-        return value
-    if isinstance(value, Integral):
-        return int(value)
-    if isinstance(value, Real):
-        return float(value) if math.isfinite(value) else str(value)
-    if isinstance(value, Mapping):
-        return _flat(value)
-    if isinstance(value, list | tuple | Set):
-        return [_jsonable(each) for each in (sorted(value, key=str) if isinstance(value, Set) else value)]
-    if isinstance(value, PurePath | torch.dtype | torch.device):
-        return str(value).removeprefix("torch.") if isinstance(value, torch.dtype) else str(value)
-    return f"<{getattr(value, '__name__', type(value).__name__)}>"

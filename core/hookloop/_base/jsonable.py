@@ -15,7 +15,7 @@ def jsonable(value: Any, *, setting: bool = False) -> Any:
     JSON has no NaN or infinity, so they become None, and an unknown object becomes its `str`. In a `setting`
     they become "inf" and the object's name, which are the same in every run. A complex number is a pair.
     """
-    if hasattr(value, "tolist") and not (setting and getattr(value, "ndim", 1)):
+    if hasattr(value, "tolist") and not (setting and getattr(value, "ndim", None) != 0):
         value = value.tolist()
     if isinstance(value, enum.Enum):
         return value.name

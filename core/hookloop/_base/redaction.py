@@ -23,7 +23,8 @@ _URL_PASSWORD = re.compile(r"(://[^\s/:@]*:)(?!\d+[/\s])\S+(?=@)")
 
 _NAME = rf"(?<![\w-])(?P<name>[\w-]*?(?:{_ALWAYS}|key|token))"
 _QUOTED = re.compile(  # name = "x", name: str = "x", "name": "x" and environ["NAME"] = "x"
-    rf"""{_NAME}["']?\]?(?: *: *[\w |\[\]]+=| *[=:]) *(?P<quote>["'])(?P<value>.+?)(?P=quote)""", re.IGNORECASE
+    rf"""{_NAME}["']?\]?(?: *: *[\w |\[\]]+=| *[=:]) *(?P<quote>["'])(?P<value>.+?)(?P=quote)""",
+    re.IGNORECASE,
 )
 _BARE = re.compile(rf"""{_NAME} *= *(?P<value>[^\s"'&]+)""", re.IGNORECASE)
 

@@ -92,3 +92,8 @@ def select_on_start(device: torch.device) -> None:
     """Make it the current device once its backend starts. `set_device` would start that, and too early."""
     backend = torch.get_device_module(device)
     backend._lazy_call(lambda: backend.set_device(device))
+
+
+def parts_of_scheduler(scheduler: Any) -> list[Any]:
+    """The schedulers inside a `SequentialLR` or a `ChainedScheduler`, which show only their states."""
+    return list(getattr(scheduler, "_schedulers", ()))

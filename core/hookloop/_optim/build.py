@@ -1,9 +1,11 @@
-"""Making the recipe's optimizers."""
+"""Making the recipe's optimizers, and noting the settings that they start from."""
 
 from __future__ import annotations
 
 import copy
+from collections import defaultdict
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -12,11 +14,13 @@ from torch.optim import Optimizer
 
 from .._api.recipe import Recipe
 from .._api.run import Run
+from .._base import rng
 from .._base.containers import as_plain, map_tensors
 from .._base.device import has_fused_adamw
 from .._base.errors import EngineError
 from .._base.placement import move_trained
 from .gradients import parameters_of
+from .replay import first_factors
 from .schedule import require_rate_in_range
 
 RECIPE_SETTINGS = (
@@ -24,6 +28,7 @@ RECIPE_SETTINGS = (
     "max_updates",
     "accumulate",
     "eval_every",
+    "score_every",
     "on_nonfinite",
     "monitor",
     "monitor_mode",
@@ -31,7 +36,7 @@ RECIPE_SETTINGS = (
 
 
 def build_optimizers(recipe: Recipe, device: torch.device) -> tuple[list[Optimizer], list[str]]:
-    """With their names, if they have any."""
+    """The optimizers, and their names if the recipe gives a mapping."""
     if recipe.optimizer is None:
         return _default(recipe.model, device), []
     made: Any = recipe.optimizer
@@ -81,7 +86,7 @@ def _check_parameters(model: nn.Module, optimizers: list[Optimizer]) -> None:
 
 
 def initial_settings(run: Run, schedulers: list[Any]) -> dict[str, Any]:
-    """The settings before any training has moved them."""
+    """The settings before training has moved any, by which a resume tells what the recipe has changed."""
     groups = [
         [
             {key: value for key, value in group.items() if key not in ("params", "param_names")}
@@ -96,5 +101,31 @@ def initial_settings(run: Run, schedulers: list[Any]) -> dict[str, Any]:
         "scheduled": run.recipe.schedule is not None,
         "schedulers": [type(scheduler).__name__ for scheduler in schedulers],
         "scheduler_options": [scheduler.state_dict() for scheduler in schedulers],
+        "first_factors": first_factors(schedulers),
     }
     return copy.deepcopy(map_tensors(Tensor.tolist, as_plain(settings)))  # type: ignore[no-any-return]
+
+
+def add_missing_state(optimizer: Optimizer) -> None:
+    """Start from zero the state that a newly enabled option needs, such as that of Adam's `amsgrad`.
+
+    Optimizers make all their state in a parameter's first step, so a step on a small stand-in shows it.
+    """
+    for group in optimizer.param_groups:
+        if not (started := [each for each in group["params"] if optimizer.state.get(each)]):
+            continue
+        stand_in = nn.Parameter(torch.ones(2, 2, device=started[0].device))
+        stand_in.grad = torch.ones_like(stand_in)
+        needed: dict[str, Any] = {}
+        # An optimizer that cannot be tried in this way is left as it is.
+        with suppress(Exception), rng.undisturbed(stand_in.device):
+            trial = copy.copy(optimizer)
+            options = {key: value for key, value in group.items() if key not in ("params", "param_names")}
+            trial.param_groups = [copy.deepcopy(options) | {"params": [stand_in]}]
+            trial.state = defaultdict(dict)
+            type(trial).step(trial)
+            needed = trial.state[stand_in]
+        for parameter in started:
+            for key in needed.keys() - optimizer.state[parameter].keys():
+                if getattr(needed[key], "shape", None) == stand_in.shape:
+                    optimizer.state[parameter][key] = torch.zeros_like(parameter)

@@ -15,24 +15,26 @@ from .schedule import Schedule
 
 
 class Schedulers(Schedule):
+    """Steps each optimizer's scheduler after each update, and a plateau scheduler after each evaluation."""
+
     def __init__(self, run: Run) -> None:
         super().__init__(run)
         self.schedulers = [_scheduler(run, optimizer) for optimizer in run.optimizers]
         self._stepped = 0
-        """The updates that they have seen."""
+        """The number of updates that the schedulers have been stepped for."""
 
     def after_turn(self, optimizer: Optimizer) -> None:
-        """Its scheduler steps at once, as the same optimizer may have the next turn too."""
+        """Step this optimizer's scheduler at once, since the optimizer may have the next turn too."""
         self._stepped = self._run.updates + 1
         for scheduler in self.schedulers:
             if scheduler.optimizer is optimizer:
-                _step(scheduler, self._stepped)
+                step_scheduler(scheduler, self._stepped)
 
     def advance(self) -> None:
         if self._stepped < self._run.updates:
             self._stepped = self._run.updates
             for scheduler in self.schedulers:
-                _step(scheduler, self._stepped)
+                step_scheduler(scheduler, self._stepped)
 
     def evaluated(self, scores: dict[str, float]) -> None:
         for scheduler in self.schedulers:
@@ -41,10 +43,12 @@ class Schedulers(Schedule):
 
     def end_epoch(self, scores: dict[str, float]) -> None:
         super().end_epoch(scores)
-        for scheduler in filter(_is_told_the_time, self.schedulers):
-            scheduler.step(self._run.epoch, self._followed(scores))
+        for scheduler in filter(is_timm, self.schedulers):
+            if (value := self._followed(scores)) is not None or not is_plateau(scheduler):
+                scheduler.step(self._run.epoch, value)
 
     def _followed(self, scores: dict[str, float]) -> float | None:
+        """The monitor's value, or without one the loss. None if this evaluation was not scored."""
         losses = (key for key in ("dev/loss", *scores) if key in scores and key.endswith("/loss"))
         return scores.get(self._run.recipe.monitor or next(losses, ""))
 
@@ -55,13 +59,18 @@ class Schedulers(Schedule):
         self._stepped = state["scheduled_updates"]
 
 
-def _is_told_the_time(scheduler: Any) -> bool:
-    """timm's schedulers count nothing themselves."""
+def is_timm(scheduler: Any) -> bool:
+    """Whether it is one of timm's schedulers, which are told the epoch and the update."""
     return hasattr(scheduler, "step_update")
 
 
-def _step(scheduler: Any, updates: int) -> None:
-    if _is_told_the_time(scheduler):
+def is_plateau(scheduler: Any) -> bool:
+    """Whether it follows a metric: torch's `ReduceLROnPlateau`, or timm's wrapper around one."""
+    return isinstance(getattr(scheduler, "lr_scheduler", scheduler), ReduceLROnPlateau)
+
+
+def step_scheduler(scheduler: Any, updates: int) -> None:
+    if is_timm(scheduler):
         scheduler.step_update(updates)
     elif not isinstance(scheduler, ReduceLROnPlateau):
         mark_stepped(scheduler.optimizer)
@@ -78,7 +87,7 @@ def _scheduler(run: Run, optimizer: Any) -> Any:
     scheduler = run.recipe.lr_scheduler(optimizer)
     if getattr(scheduler, "optimizer", None) is not optimizer or not hasattr(scheduler, "state_dict"):
         raise EngineError(f"lr_scheduler must return a torch scheduler for its optimizer, not {scheduler!r}")
-    if not isinstance(scheduler, ReduceLROnPlateau) and not _is_told_the_time(scheduler):
+    if not isinstance(scheduler, ReduceLROnPlateau) and not is_timm(scheduler):
         require_arguments(f"{type(scheduler).__name__}.step", scheduler.step)
     if isinstance(scheduler, ReduceLROnPlateau):
         if run.recipe.eval_data is None:

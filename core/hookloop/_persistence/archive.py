@@ -23,8 +23,6 @@ from .._base.errors import EngineError
 from .._base.weights_only import reason
 from .upgrade import DamagedError
 
-__all__ = ["DamagedError", "read", "write"]
-
 _SEAL = re.compile(rb"hookloop crc32 ([0-9a-f]{8})")
 _SEAL_SIZE = 23
 _PAUSES = (0.2, 1.0)  # seconds before a read is tried again

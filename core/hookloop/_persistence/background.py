@@ -16,13 +16,13 @@ from .._base.state_dicts import identity
 
 
 class HostBuffers:
-    """Memory for snapshots, which is used again, since touching fresh memory costs more than the copy."""
+    """Host memory for copies of the state. It is reused, since fresh memory costs more than the copy."""
 
     def __init__(self) -> None:
         self._buffers: list[Tensor] = []
 
     def snapshot(self, state: dict[str, Any]) -> dict[str, Any]:
-        """A copy that shares nothing with the run, and lasts until the next one. Tied weights stay tied."""
+        """A copy of `state` that is valid until the next call. Tied weights stay tied."""
         free: dict[object, list[Tensor]] = {}
         for buffer in self._buffers:
             free.setdefault((buffer.shape, buffer.dtype), []).append(buffer)
@@ -46,7 +46,7 @@ class HostBuffers:
 
 
 class BackgroundWriter:
-    """One write at a time."""
+    """Runs one write at a time in a thread."""
 
     def __init__(self) -> None:
         self.buffers = HostBuffers()
@@ -66,7 +66,7 @@ class BackgroundWriter:
         return self._write is not None and self._write.done() and self._write.exception() is not None
 
     def wait(self) -> Path | None:
-        """The file of the write that was under way, if there was one. Raises its failure."""
+        """Wait for the write that is under way, if there is one, and return its file or raise its error."""
         if self._write is None:
             return None
         self._write.exception()  # an interrupt here leaves the write to be waited for again

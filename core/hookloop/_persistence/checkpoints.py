@@ -8,18 +8,11 @@ from typing import Any, BinaryIO
 
 from .._base.errors import EngineError
 from . import archive
-from .run_files import checkpoint_path as path_of
-from .run_files import list_checkpoints as listed
+from .run_files import list_checkpoints
 from .shard_files import ShardFiles
-from .upgrade import FORMAT, DamagedError, upgrade
-
-__all__ = ["FORMAT", "check_format", "listed", "path_of"]
+from .upgrade import DamagedError, upgrade
 
 log = logging.getLogger("hookloop")
-
-
-def check_format(state: Any, source: object) -> None:
-    upgrade(state)
 
 
 def read(path: Path, *, lazily: bool = False, opened: BinaryIO | None = None) -> dict[str, Any]:
@@ -45,7 +38,7 @@ def assembled(state: dict[str, Any]) -> dict[str, Any]:
 def newest(run_dir: Path, *, lazily: bool = False) -> tuple[int, dict[str, Any]] | None:
     """The newest usable checkpoint with its step. None only if there is no checkpoint at all."""
     problems = []
-    for step, path in reversed(listed(run_dir).items()):
+    for step, path in reversed(list_checkpoints(run_dir).items()):
         try:
             state = read(path, lazily=lazily)
         except DamagedError as error:

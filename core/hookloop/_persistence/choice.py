@@ -55,7 +55,7 @@ def weights(run_dir: Path, choice: str, without: Collection[str] = ()) -> State:
 
 def as_scored(state: State, without: Collection[str] = ()) -> State:
     """The checkpoint without optimizers, and with the scored weights in place of the trained ones."""
-    if without and state["scored"] is not None and not set(state["scored_by"]).isdisjoint(without):
+    if not set(state["scored_by"]).isdisjoint(without):
         if not set(state["scored_by"]) <= set(without):
             raise EngineError(
                 f"the scored weights come from {' and '.join(state['scored_by'])} together, "

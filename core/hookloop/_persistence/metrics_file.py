@@ -19,7 +19,9 @@ from .._base.jsonable import jsonable
 log = logging.getLogger("hookloop")
 
 _SECONDS, _LINES = 2.0, 256  # how far the file may lag; a write for each step would slow small ones
-_FIELDS = frozenset({"kind", "step", "epoch", "skipped"})  # a metric with such a name is written as train/NAME
+_FIELDS = frozenset(
+    {"kind", "step", "epoch", "skipped"}
+)  # a metric with such a name is written as train/NAME
 _encode = json.JSONEncoder(allow_nan=False, ensure_ascii=False).encode
 
 
@@ -60,6 +62,10 @@ class MetricsFile:
     def report(self, run: Run, event: Event) -> None:
         if not self._open or (event.mode != "train" and event.kind != "eval"):
             return
+        if event.kind == "eval" and not any(
+            key.startswith(f"{name}/") for key in event.metrics for name in run.eval_sets
+        ):
+            return  # an app has called `Engine.evaluate` between two steps
         if event.kind == "end":
             self._open = False
             self.flush()
@@ -106,7 +112,7 @@ def _line(event: Event, step: int, epoch: int) -> str:
 
 
 def set_aside(path: Path) -> Path | None:
-    """Rename the metrics of a run that starts over, and return their new path. No earlier copy is replaced."""
+    """Rename the metrics of a run that starts over to a name that is free, and return that."""
     if not path.exists() or not path.stat().st_size:
         return None
     names = (f"{path.name}.old" + f".{number}" * (number > 1) for number in itertools.count(1))

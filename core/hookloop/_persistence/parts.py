@@ -1,94 +1,19 @@
-"""Saving and loading what other people's classes hold: optimizers, schedulers and plugins."""
+"""The smaller parts of a checkpoint: the plugins' states, the counters and the loop's position."""
 
 from __future__ import annotations
 
-import functools
 import logging
 from collections.abc import Callable, Collection
 from contextlib import suppress
 from typing import Any
 
-from torch import Tensor
-
 from .._api.run import Run
 from .._api.run_state import Counters
-from .._base.containers import as_plain, map_tensors
+from .._base.containers import as_plain
 from .._base.errors import EngineError
-from .._base.shards import is_sharded, sharded_like
 from .._loop.seams import Stateful
-from .._optim.gradients import parameters_of
-from .settings import reconcile
-from .structure import Plan, Structure
 
 log = logging.getLogger("hookloop")
-
-
-class OptimizerStates:
-    """The optimizers and their schedulers, with the settings that they started from."""
-
-    def __init__(
-        self, run: Run, schedulers: list[Any], settings: dict[str, Any], structure: Structure
-    ) -> None:
-        self._run, self._schedulers = run, schedulers
-        self._settings, self._structure = settings, structure
-
-    def state_dict(self) -> dict[str, Any]:
-        names: dict[Tensor, str] = {each: name for name, each in self._structure.parameters().items()}
-        states, idle = [], []
-        for optimizer in self._run.optimizers:
-            # Torch keeps the state of a parameter that has left its groups, and then fails to save it.
-            held = set(parameters_of([optimizer]))
-            gone = [key for key in optimizer.state if isinstance(key, Tensor) and key not in held]
-            left = {key: optimizer.state.pop(key) for key in gone}
-            try:
-                states.append(optimizer.state_dict())
-            finally:
-                optimizer.state.update(left)
-            idle.append({names[key]: state for key, state in left.items() if key in names})
-        return {
-            "optimizers": [each | {"param_groups": as_plain(each["param_groups"])} for each in states],
-            "idle_optimizer_state": idle,
-            "schedulers": as_plain([scheduler.state_dict() for scheduler in self._schedulers]),
-            "settings": self._settings,
-        }
-
-    def reconciled(self, state: dict[str, Any], plan: Plan) -> dict[str, Any]:
-        """What to load, with today's settings in it. Refuses what cannot be taken up."""
-        optimizers, schedulers = reconcile(state, self._settings, self._structure.origins(plan))
-        then = [[len(group["params"]) for group in each["param_groups"]] for each in optimizers]
-        now = [list(map(len, groups)) for groups in plan.groups]
-        if then != now:
-            raise EngineError(
-                f"cannot resume: the optimizers' groups had {then} parameters, and now have {now}"
-            )
-        return state | {"optimizers": optimizers, "schedulers": schedulers}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        for optimizer, saved in zip(self._run.optimizers, state["optimizers"], strict=True):
-            held = parameters_of([optimizer])
-            optimizer.load_state_dict(_divided(saved, held) if any(map(is_sharded, held)) else saved)
-        parameters, device = self._structure.parameters(), self._run.device
-        for optimizer, idle in zip(self._run.optimizers, state.get("idle_optimizer_state", ()), strict=False):
-            fused = optimizer.defaults.get("fused") or optimizer.defaults.get("capturable")
-            for name, saved in idle.items():  # only those two kinds count their steps on the device
-                optimizer.state[parameters[name]] = map_tensors(
-                    lambda each: each.to(device),
-                    _like(parameters[name], saved),
-                    keep=() if fused else ("step",),
-                )
-        for scheduler, saved in zip(self._schedulers, state["schedulers"], strict=True):
-            scheduler.load_state_dict(saved)
-
-
-def _divided(saved: dict[str, Any], parameters: list[Any]) -> dict[Any, Any]:
-    """An optimizer's state, in shards where its parameters are. Another kind of run may have saved it."""
-    numbers = [number for group in saved["param_groups"] for number in group["params"]]
-    owners = dict(zip(numbers, parameters, strict=False))
-    return saved | {"state": {key: _like(owners.get(key), state) for key, state in saved["state"].items()}}
-
-
-def _like(parameter: Any, state: Any) -> Any:
-    return map_tensors(functools.partial(sharded_like, parameter), state) if is_sharded(parameter) else state
 
 
 class PluginStates:
@@ -97,6 +22,8 @@ class PluginStates:
     def __init__(self, plugins: dict[str, Any], without: Collection[str]) -> None:
         self._plugins = {name: plugin for name, plugin in plugins.items() if hasattr(plugin, "state_dict")}
         self._without = without
+        self.swapping = [name for name, plugin in plugins.items() if hasattr(plugin, "eval_ctx")]
+        """The plugins that may put other weights into the model for evaluation."""
 
     def state_dict(self) -> dict[str, Any]:
         states = {name: plugin.state_dict() for name, plugin in self._plugins.items()}
@@ -106,6 +33,7 @@ class PluginStates:
         }
 
     def require_all(self, state: dict[str, Any]) -> None:
+        """Refuse to lose a plugin's saved state, unless the caller has asked for that."""
         if missing := sorted(state["plugins"].keys() - {*self._plugins, *self._without}):
             raise EngineError(
                 f"the checkpoint has the state of plugin {missing[0]!r}, which this run lacks; add it, "
@@ -113,14 +41,14 @@ class PluginStates:
             )
 
     def load_early(self, state: dict[str, Any]) -> None:
-        """Let plugins change the model as they had. One that needs another's change fails only later."""
+        """Load before the weights, so that plugins rebuild their modules. Errors wait for the second load."""
         for name, plugin in self._plugins.items():
             if name in state["plugins"]:
                 with suppress(Exception):
                     plugin.load_state_dict(state["plugins"][name])
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        empty = state.get("empty_plugins", {})
+        empty = state["empty_plugins"]
         for name, plugin in self._plugins.items():
             try:
                 if name in state["plugins"]:
@@ -137,7 +65,7 @@ def _is_empty(state: Any) -> bool:
 
 
 def _load_empty(plugin: Any, state: Any) -> None:
-    """Other options may have given state to a plugin that had none, and that does not expect this."""
+    """Load an empty state into a plugin that has state now, which new options may have given it."""
     try:
         plugin.load_state_dict(state)
     except (KeyError, TypeError):

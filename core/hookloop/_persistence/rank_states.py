@@ -19,6 +19,8 @@ log = logging.getLogger("hookloop")
 
 
 class RankStates:
+    """Saves every rank's own state, and gives each its share of a checkpoint."""
+
     def __init__(
         self,
         run: Run,

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from .._api.checkpoints import Checkpoints
+from .._api.recipe import Recipe
 from .._api.run import Run
 from .._base import rng
 from .._base.atomic import remove_leftovers
@@ -24,15 +25,16 @@ from . import archive, checkpoints, shard_files
 from .background import BackgroundWriter
 from .frozen import FrozenWeights
 from .index import Index
-from .lock import locked
-from .metrics_file import MetricsFile
+from .lock import locked, require_held
+from .metrics_file import MetricsFile, set_aside
+from .run_files import checkpoint_path, list_checkpoints
 from .state import TrainingState, require_safe, without_history
 
 log = logging.getLogger("hookloop")
 
 
 class RunDirectory(CheckpointStore):
-    """Every rank calls these methods, and only the first touches the files."""
+    """Saves into a run directory. Every rank calls these methods, and only the first touches the files."""
 
     def __init__(
         self,
@@ -46,24 +48,14 @@ class RunDirectory(CheckpointStore):
         traced: Trace,
     ) -> None:
         assert run.run_dir is not None
-        if run.recipe.monitor and policy.metric in (Checkpoints.metric, run.recipe.monitor):
-            if policy.mode not in (Checkpoints.mode, run.recipe.monitor_mode):
-                raise EngineError(
-                    f"checkpoints.mode is {policy.mode!r}, and the recipe's monitor_mode for "
-                    f"{run.recipe.monitor} is {run.recipe.monitor_mode!r}; make them agree"
-                )
-            policy = dataclasses.replace(policy, metric=run.recipe.monitor, mode=run.recipe.monitor_mode)
+        policy = _following_monitor(policy, run.recipe)
         self._run, self._path, self._policy, self._ranks = run, run.run_dir, policy, ranks
-        self._hooks, self.metrics_file, self._state, self._weight_check = (
-            hooks,
-            metrics_file,
-            state,
-            weight_check,
-        )
+        self._hooks, self._metrics_file = hooks, metrics_file
+        self._state, self._weight_check = state, weight_check
         self._traced_save = traced("saving", "(engine)", self._save)
         self._index = Index(policy)
         self._steps: list[int] = []
-        """Those that have a file."""
+        """The steps that have a checkpoint file."""
         self._frozen = (
             FrozenWeights(run) if not policy.frozen and (ranks.rank == 0 or ranks.sharding) else None
         )
@@ -83,19 +75,32 @@ class RunDirectory(CheckpointStore):
         """
         with ExitStack() as stack:
             checkpoint = self._newest(stack)
+            self._steps = self._list_steps()
             if checkpoint is not None and not (trust_memory and self._is_own(checkpoint)):
                 load(checkpoint)
-                self._index.load_state_dict(checkpoint.get("directory", {}))
+                self._resume_index(checkpoint)
                 self._saved = _moment(self._state.position.state_dict()), self._run.finished
-            self._steps = self._ranks.on_first(lambda: list(checkpoints.listed(self._path)))
             found = checkpoint is not None
             del checkpoint  # or a second copy of the weights would live as long as the run
             yield found
 
+    def _list_steps(self) -> list[int]:
+        return self._ranks.on_first(lambda: list(list_checkpoints(self._path)))
+
+    def _resume_index(self, checkpoint: dict[str, Any]) -> None:
+        if "directory" not in checkpoint:  # it is a `state_dict()` that someone has put there
+            self._index = Index(self._policy)
+        elif (spare := self._index.resume(checkpoint["directory"], self._steps)) and self._ranks.rank == 0:
+            log.warning(
+                "the options for keeping checkpoints have changed. What the earlier ones kept stays, "
+                "and you may remove these if you do not need them: %s",
+                ", ".join(str(checkpoint_path(self._path, step)) for step in spare),
+            )
+
     def _is_own(self, checkpoint: dict[str, Any]) -> bool:
         position = checkpoint["position"]
         is_behind = self._state.position.state_dict()["windows"] < position["windows"]
-        return self._saved == (_moment(position), checkpoint.get("finished")) and not is_behind
+        return self._saved == (_moment(position), checkpoint["finished"]) and not is_behind
 
     def announce(self, done: bool) -> None:
         run = self._run
@@ -105,8 +110,7 @@ class RunDirectory(CheckpointStore):
             log.info("resuming %s after step %d, in epoch %d", self._path, run.global_train_step, run.epoch)
 
     def has_checkpoint(self) -> bool:
-        """Without the lock."""
-        return self._ranks.on_first(lambda: bool(checkpoints.listed(self._path)))
+        return bool(self._list_steps())
 
     def _newest(self, stack: ExitStack) -> dict[str, Any] | None:
         def read() -> dict[str, Any] | None:
@@ -116,6 +120,7 @@ class RunDirectory(CheckpointStore):
         return self._ranks.on_first(read)
 
     def _claim(self, stack: ExitStack, *, lazily: bool = False) -> tuple[int, dict[str, Any]] | None:
+        """Take the lock, clear away what a killed job has left, and read the newest usable checkpoint."""
         try:
             (self._path / "checkpoints").mkdir(parents=True, exist_ok=True)
             stack.enter_context(locked(self._path))
@@ -125,7 +130,7 @@ class RunDirectory(CheckpointStore):
                 if not self._has_trained:  # or else this engine goes on from memory, and they are its own
                     self._set_metrics_aside()
                 return None
-            for step, path in checkpoints.listed(self._path).items():
+            for step, path in list_checkpoints(self._path).items():
                 if step > found[0]:  # out of the way, or they would count as the last ones
                     path.replace(path.with_suffix(".damaged"))
         except OSError as error:
@@ -133,20 +138,29 @@ class RunDirectory(CheckpointStore):
         return found
 
     def _set_metrics_aside(self) -> None:
-        metrics = self._path / "metrics.jsonl"
-        if metrics.exists() and metrics.stat().st_size:
-            metrics.replace(kept := metrics.with_suffix(".jsonl.old"))
+        if kept := set_aside(self._path / "metrics.jsonl"):
             log.warning(
                 "%s has no checkpoint, so the run starts over; its metrics so far are in %s",
                 self._path,
                 kept.name,
             )
 
+    def require_newest(self) -> None:
+        """Refuse to go on from a state that is older than the directory's newest checkpoint."""
+        step, newest = self._run.global_train_step, max(self._list_steps(), default=0)
+        if step < newest:
+            raise EngineError(
+                f"the engine holds step {step}, and going back would abandon the checkpoints up to step "
+                f"{newest} in {self._path}. Make it a branch: use engine run --from, or load the checkpoint "
+                "into an Engine with a new run_dir. To go on from the newest instead, load that one first"
+            )
+
     @contextmanager
     def training(self) -> Iterator[None]:
-        """Around the loop. Afterwards every checkpoint is on disk."""
+        """A context for the loop. When it is left, every checkpoint is on disk."""
+        self.require_newest()
         self._saved_at, self._has_trained = time.monotonic(), True
-        self._ranks.on_first(lambda: self.metrics_file.open(self._index.metrics_bytes))
+        self._ranks.on_first(lambda: self._metrics_file.open(self._index.metrics_bytes))
         self._writer = BackgroundWriter() if self._policy.background else None
         self._is_training = True
         try:
@@ -158,7 +172,7 @@ class RunDirectory(CheckpointStore):
             with suppress(Exception):  # the first error is the one to read
                 self._finish_write()
             with suppress(Exception):  # the engine may go on from memory
-                self._index.metrics_bytes = self.metrics_file.flush() if self._ranks.rank == 0 else 0
+                self._index.metrics_bytes = self._metrics_file.flush() if self._ranks.rank == 0 else 0
             self._point_to_sound_checkpoint()
             raise
         finally:
@@ -173,7 +187,7 @@ class RunDirectory(CheckpointStore):
         return minutes is not None and time.monotonic() - self._saved_at >= minutes * 60
 
     def _poll_write(self) -> bool:
-        """Finish a write that has ended in the background, unless it has failed, which gives True."""
+        """Finish a write that has ended in the background. Returns True if it has failed."""
         if self._writer and self._writer.has_ended:
             if self._writer.has_failed:
                 return True
@@ -181,19 +195,21 @@ class RunDirectory(CheckpointStore):
         return False
 
     def is_best(self, step: int, scores: dict[str, float]) -> bool:
-        return step in self._index.best({step: scores})
+        self._index.add_scores(step, scores)  # even without a file, so that `best` can tell what is gone
+        return step in self._index.best([*self._steps, step])
 
     def save(self, scores: dict[str, float] | None = None) -> None:
         self._traced_save(scores)
 
     def save_now(self) -> Path:
         """Save even if training has not moved since the last save, and wait until the file is on disk."""
+        self.require_newest()
         self._saved = None
         self.save()
         if self._saved is None:
             raise EngineError("the weights are not finite, so no checkpoint was saved")
         self._wait_for_write()
-        return checkpoints.path_of(self._path, self._run.global_train_step)
+        return checkpoint_path(self._path, self._run.global_train_step)
 
     def _save(self, scores: dict[str, float] | None) -> None:
         self._wait_for_write()
@@ -206,10 +222,10 @@ class RunDirectory(CheckpointStore):
             return
         step = state["counters"]["global_train_step"]
         self._index.add(state, scores)
-        if state["position"]["epoch"] in ("cut", "done"):
+        if state["position"]["epoch"] in ("cut", "done") and state["position"]["was_scored"]:
             self._warn_of_missing_metric(scores or {})
-        steps = sorted({*self._steps, step})
-        surplus = self._index.prune(steps, step)
+        steps = sorted({*self._list_steps(), step})  # a file that was moved away gives up its place
+        surplus = self._index.prune(steps)
         written = self._write(state, step, surplus)
         self._steps = [each for each in steps if each not in surplus]
         self._saved, self._saved_at = moment, time.monotonic()
@@ -217,7 +233,7 @@ class RunDirectory(CheckpointStore):
             self._post_save(written)
 
     def _write(self, state: dict[str, Any], step: int, surplus: list[int]) -> Path | None:
-        """Snapshot, write and prune. Gives the file, unless the last two go on in the background."""
+        """Copy the state, write it and prune. Returns the file, or None if a thread is still writing it."""
 
         def on_first() -> Path | None:
             if self._writer is None:
@@ -236,20 +252,21 @@ class RunDirectory(CheckpointStore):
     def _snapshot(self, state: dict[str, Any], to_host: Callable[[Any], dict[str, Any]]) -> dict[str, Any]:
         """The file's content, on the CPU."""
         require_safe(state)
+        require_held(self._path)
         if self._is_training:
-            size = self.metrics_file.flush(durable=True)
+            size = self._metrics_file.flush(durable=True)
             # An epoch that max_updates has cut is reported again if the run is taken further.
             cut = state["position"]["epoch"] == "cut"
-            self._index.metrics_bytes = self.metrics_file.before_epoch if cut else size
+            self._index.metrics_bytes = self._metrics_file.before_epoch if cut else size
         state, history = without_history(state)
         state = to_host(state)
         state["position"]["history"] = history
         return state | {"directory": self._index.state_dict() | {"settings": self._run.settings}}
 
     def _write_and_prune(self, content: dict[str, Any], step: int, surplus: list[int]) -> Path:
-        archive.write(content, path := checkpoints.path_of(self._path, step))
+        archive.write(content, path := checkpoint_path(self._path, step))
         own = content.get("shards", {}).get("files", ())
-        old = [checkpoints.path_of(self._path, each) for each in surplus]
+        old = [checkpoint_path(self._path, each) for each in surplus]
         shards = [
             file for each in [*old, path] for file in shard_files.files_of(each) if file.name not in own
         ]
@@ -267,7 +284,7 @@ class RunDirectory(CheckpointStore):
                 self._post_save(written)
 
     def _finish_write(self) -> None:
-        """The same without the other ranks."""
+        """Wait for a write in the background, without a word to the other ranks."""
         self._post_save(self._writer.wait() if self._writer else None)
 
     def _post_save(self, path: Path | None) -> None:
@@ -276,12 +293,13 @@ class RunDirectory(CheckpointStore):
                 self._hooks.post_save(run=self._run, path=path)
 
     def _point_to_sound_checkpoint(self) -> None:
+        """After a failure, name the last checkpoint from before the updates began to be skipped."""
         sound = [step for step in self._steps if step not in self._index.suspect]
         if sound and sound[-1] != self._steps[-1] and self._ranks.rank == 0:
             log.warning(
                 "the checkpoints after %s were saved while updates were being skipped. "
                 "If the run has diverged, remove them to go on from that one",
-                checkpoints.path_of(self._path, sound[-1]),
+                checkpoint_path(self._path, sound[-1]),
             )
 
     def _warn_of_missing_metric(self, record: dict[str, float]) -> None:
@@ -294,6 +312,18 @@ class RunDirectory(CheckpointStore):
             )
 
 
+def _following_monitor(policy: Checkpoints, recipe: Recipe) -> Checkpoints:
+    """The options with the recipe's monitor as their metric, unless they name another."""
+    if not recipe.monitor or policy.metric not in (Checkpoints.metric, recipe.monitor):
+        return policy
+    if policy.mode not in (Checkpoints.mode, recipe.monitor_mode):
+        raise EngineError(
+            f"checkpoints.mode is {policy.mode!r}, and the recipe's monitor_mode for "
+            f"{recipe.monitor} is {recipe.monitor_mode!r}; make them agree"
+        )
+    return dataclasses.replace(policy, metric=recipe.monitor, mode=recipe.monitor_mode)
+
+
 def _moment(position: dict[str, Any]) -> object:
-    """Equal for two states of a run only if nothing happened between them."""
+    """A value that is equal for two states of a run only if nothing has happened between them."""
     return position["windows"], position["epoch"], position["evaluated_at"]

@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 
 from .._base.containers import listing
 from .._base.errors import EngineError
-from .run_files import list_checkpoints, newest_outline
+from .run_files import list_checkpoints, newest_outline, read_outline
 
 log = logging.getLogger("hookloop")
 
@@ -53,6 +53,17 @@ def default_choice(run_dir: Path) -> str:
         else:
             return "best"
     return "last"
+
+
+def leaves_out_weights(run_dir: Path, choice: str) -> bool:
+    """Whether a chosen checkpoint lacks frozen weights, which the recipe then has to make."""
+    paths = despite_pruning(run_dir, lambda: select(run_dir, choice))
+    return any((read_outline(path) or newest_outline(run_dir)).get("frozen") for path in paths)
+
+
+def replaces_weights(run_dir: Path) -> bool:
+    """Whether a resume from this directory would replace all of the model's weights."""
+    return bool(list_checkpoints(run_dir)) and not newest_outline(run_dir).get("frozen")
 
 
 def despite_pruning(run_dir: Path, read: Callable[[], T]) -> T:

@@ -17,6 +17,7 @@ from .._base.containers import map_leaves, map_tensors
 from .._base.shards import from_rows, is_sharded, local_shard, rows_of, whole
 from .._base.state_dicts import identity
 from . import archive
+from .upgrade import DamagedError
 
 
 class Rows:
@@ -95,7 +96,7 @@ class ShardFiles:
             try:
                 part.stat()
             except FileNotFoundError:
-                raise archive.DamagedError(f"{path} is unusable: its shard {part.name} is missing") from None
+                raise DamagedError(f"{path} is unusable: its shard {part.name} is missing") from None
             archive.read(part, lazily=True)
 
     def fill(self, state: dict[str, Any], mesh: Any = None) -> dict[str, Any]:

@@ -16,8 +16,10 @@ from .._base.containers import map_tensors
 from .._base.errors import EngineError
 from .._base.shards import is_sharded
 from .._base.state_dicts import on_cpu
-from . import archive, checkpoints, shard_files
+from . import archive, shard_files
 from .run_directory import RunDirectory
+from .run_files import checkpoint_path
+from .upgrade import upgrade
 
 _PATIENCE = 5  # seconds for a new file to show on a network file system
 
@@ -33,7 +35,7 @@ class ShardedDirectory(RunDirectory):
         self._require_shared()
         if step is None:
             return None
-        path = checkpoints.path_of(self._path, step)
+        path = checkpoint_path(self._path, step)
         return self._on_all(lambda: _read(path, self._run.model))  # type: ignore[no-any-return]
 
     def _require_shared(self) -> None:
@@ -55,7 +57,7 @@ class ShardedDirectory(RunDirectory):
             )
 
     def _write(self, state: dict[str, Any], step: int, surplus: list[int]) -> Path | None:
-        path, rank = checkpoints.path_of(self._path, step), self._ranks.rank
+        path, rank = checkpoint_path(self._path, step), self._ranks.rank
         names = self._ranks.on_first(lambda: shard_files.new_names(path, self._ranks.world_size))
         rest, stand_ins, rows = shard_files.split(self._without_frozen(state))
         if len(set(self._ranks.gather(hash(tuple(each.shape for each in stand_ins))))) > 1:
@@ -114,7 +116,7 @@ class ShardedDirectory(RunDirectory):
 
 def _read(path: Path, model: nn.Module) -> dict[str, Any]:
     """The first rank has verified it. Of a checkpoint that is not sharded, only the rows needed are read."""
-    state: dict[str, Any] = archive.read(path, lazily=True, verify=False)
+    state = upgrade(archive.read(path, lazily=True, verify=False), path)
     files = shard_files.ShardFiles.take_from(state, path)
     shards: list[Any] = list(filter(is_sharded, model.parameters()))
     divided = {each.shape for each in shards} - {each.shape for each in state["extra_parameters"]}

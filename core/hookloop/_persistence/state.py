@@ -1,4 +1,4 @@
-"""Everything needed to go on, as one dict of what each part saves. docs/checkpoints.md describes its keys."""
+"""The whole state of training as one dict. Its keys are in docs/checkpoint-format.md."""
 
 from __future__ import annotations
 
@@ -19,8 +19,11 @@ from .._base.weights_only import why_unsafe
 from .._inference.scored_weights import ScoredWeights
 from .._loop.seams import Stateful
 from .._optim.gradients import parameters_of
-from .frozen import require_same
-from .parts import OptimizerStates, PluginStates
+from .._optim.modes import has_modes
+from .frozen import require_same, thawed_averages
+from .matching import in_present_order
+from .optimizers import OptimizerStates
+from .parts import PluginStates
 from .rank_states import RankStates
 from .shard_files import Rows, as_rows
 from .structure import REMEDY, Plan, Structure
@@ -29,6 +32,8 @@ from .upgrade import FORMAT, upgrade
 
 @dataclass
 class TrainingState:
+    """Collects the state of an engine's parts, and hands a saved state back to them."""
+
     run: Run
     _: KW_ONLY
     requests: Requests
@@ -42,12 +47,13 @@ class TrainingState:
     scored: ScoredWeights
 
     def state_dict(self) -> dict[str, Any]:
-        """Shares tensors with the run."""
+        """The state. Its tensors are the run's own, and not copies."""
         return {
             "format": FORMAT,
             **self._weights(),
             "scored": None,
             "scored_extra_parameters": None,
+            "scored_by": [],
             "frozen": {},
             "structure": self.structure.state_dict(),
             **self.optimizers.state_dict(),
@@ -62,7 +68,7 @@ class TrainingState:
         }
 
     def whole_state_dict(self) -> dict[str, Any]:
-        """With whole tensors in host memory for sharded ones, for which all ranks call it together."""
+        """The state with sharded tensors made whole, in host memory. Sharded ranks call this together."""
         if not any(map(is_sharded, self.run.model.parameters())):
             return self.state_dict()
         self.ranks.gather()
@@ -82,6 +88,8 @@ class TrainingState:
             changed = changed.union(*self.run.gather(changed))  # a weight may differ in one shard only
             state["scored"] = {key: value for key, value in scored["model"].items() if key in changed}
             state["scored_extra_parameters"] = scored["extra_parameters"]
+            swaps = any(map(has_modes, self.run.optimizers))
+            state["scored_by"] = self.plugins.swapping + ["the optimizer"] * swaps
         return state
 
     def _weights(self) -> dict[str, Any]:
@@ -99,34 +107,38 @@ class TrainingState:
         require_safe(state)
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Refusals come first, so that they leave the engine as it was."""
-        state = upgrade(state)
+        """Go on from `state`. The checks come first, so that a refusal leaves the engine as it was."""
+        state = in_present_order(upgrade(state), self.run.optimizer_names, self.structure.groups())
         self.plugins.require_all(state)
         plan = self._plan(state)
-        optimizers = self.optimizers.reconciled(state, plan)
+        optimizers = self.optimizers.prepare(state, plan)
 
         self.scored.leave()
         self.structure.load_model(plan)
         load_plain(self.run.model, state["model"])
-        if not self.run.model.training and not state.get("in_loop"):  # the caller's `eval()`, not training's
+        if not self.run.model.training and not state["in_loop"]:  # the caller's `eval()`, not training's
             enter_train_mode(self.run.model, parameters_of(self.run.optimizers))
         _fill(self.structure.load_groups(plan, state["extra_parameters"]), state["extra_parameters"])
-        self.optimizers.load_state_dict(optimizers)
+        self.optimizers.load_state_dict(state, optimizers)
         with taking_whole_tensors(self.run.model):
             self.plugins.load_state_dict(state)
         self.counters.load_state_dict(state["counters"])
         self.feed.load_state_dict(state["feed"])
         self.position.load_state_dict(state["position"])
-        self.requests.finished = state.get("finished")
+        self.requests.finished = state["finished"]
         self.ranks.load_state_dict(state["ranks"], state["world_size"])
+        self.optimizers.report_new_rates(state, optimizers)
 
     def load_for_inference(self, state: dict[str, Any]) -> None:
-        """`state` has the weights to use, as `choice.weights` gives them."""
+        """Load the weights to use, as `choice.weights` gives them, with the plugins' state and counters."""
+        state = in_present_order(state, self.run.optimizer_names, self.structure.groups())
         plan = self._plan(state)
+        weights = copy.copy(state["model"])
+        weights.update(thawed_averages(plain_state(self.run.model), state["frozen"]))
         self.scored.leave()
         with restoring_modes(self.run.model):
             self.structure.load_model(plan)
-            load_plain(self.run.model, state["model"])
+            load_plain(self.run.model, weights)
         _fill(self.structure.outside(), state["extra_parameters"])
         with taking_whole_tensors(self.run.model):
             self.plugins.load_state_dict(state)
@@ -142,7 +154,7 @@ class TrainingState:
         return plan
 
     def _require_fit(self, state: dict[str, Any], plan: Plan) -> None:
-        everything, frozen = plain_state(self.run.model), state.get("frozen", {})
+        everything, frozen = plain_state(self.run.model), state["frozen"]
         own = {key: value for key, value in everything.items() if key not in plan.tensors}
         saved = state["model"].keys() - plan.tensors.keys() | frozen.keys()
         problems = misfits(own, state["model"])
@@ -177,7 +189,7 @@ def _same(scored: Any, trained: Any) -> bool:
 
 
 def without_history(state: dict[str, Any]) -> tuple[dict[str, Any], list[Any]]:
-    """The history's records are plain numbers that never change, and too many to go through at each save."""
+    """Split off the history: plain numbers that never change, and are too many to check at each save."""
     position = copy.copy(state["position"])
     history, position["history"] = list(position["history"]), position["history"][-1:]
     return state | {"position": position}, history

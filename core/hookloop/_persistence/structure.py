@@ -15,7 +15,6 @@ from torch.nn.utils import prune
 
 from .._api.run import Run
 from .._base.containers import listing
-from .._base.errors import EngineError
 from .._base.layout import Layout
 from .._base.modes import set_modes
 from .._base.state_dicts import plain_key
@@ -39,6 +38,8 @@ class Plan:
 
 
 class Structure:
+    """Compares the model and the optimizers with their `initial` layout, and restores a saved one."""
+
     def __init__(self, run: Run, initial: Layout) -> None:
         self._run = run
         if not initial.modes[""]:  # training begins with `model.train()`
@@ -46,6 +47,8 @@ class Structure:
         self._initial = self._plain(initial)
 
     def _plain(self, layout: Layout) -> Layout:
+        """The layout under the names that the model has without wrappers."""
+
         def key(name: Any) -> Any:
             return plain_key(self._run.model, name) if isinstance(name, str) else name
 
@@ -66,8 +69,13 @@ class Structure:
         model = self._run.model
         return {plain_key(model, name): each for name, each in model.named_parameters(remove_duplicate=False)}
 
-    def outside(self, *, initial: bool = False) -> list[Tensor]:
-        return (self._initial if initial else self._now()).outside
+    def outside(self) -> list[Tensor]:
+        """The parameters that the optimizers hold, or have held, and that are not the model's."""
+        return self._now().outside
+
+    def groups(self) -> list[list[list[str | int]]]:
+        """For each optimizer and group, the parameters' names, or their places in `outside`."""
+        return self._now().groups
 
     def state_dict(self) -> dict[str, Any]:
         now, initial, modules = self._now(), self._initial, self._modules()
@@ -77,7 +85,6 @@ class Structure:
             "requires_grad": {
                 n: on for n, on in now.requires_grad.items() if on != initial.requires_grad.get(n)
             },
-            "shapes": {n: e["shape"] for n, e in tensors.items() if e and e["kind"] == "buffer"},
             "groups": [
                 {number: group for number, group in enumerate(each) if [group] != first[number : number + 1]}
                 for each, first in zip(now.groups, initial.groups, strict=True)
@@ -93,11 +100,9 @@ class Structure:
         }
 
     def plan(self, saved: dict[str, Any]) -> Plan:
-        """Changes nothing. An engine that has trained also undoes what it has changed since."""
+        """What it takes to restore `saved`. An engine that has trained also has its own changes undone."""
         now, modules = self._now(), self._modules()
         base = self._initial if self._run.global_train_step else now
-        if "tensors" not in saved:
-            saved = _from_format_1(saved, base)
         classes = _changes(now.modules, base.modules | saved["modules"])
         tensors = _changes(now.tensors, base.tensors | saved["tensors"])
         pruned = {*_pruned(now.tensors), *_pruned(now.tensors | tensors)}
@@ -132,6 +137,7 @@ class Structure:
         return origins
 
     def load_model(self, plan: Plan) -> None:
+        """Give the model the plan's modes, pruning, tensors, ties and flags. The values come afterwards."""
         modules, model = self._modules(), self._run.model
         if not model.training:
             model.train()
@@ -190,7 +196,7 @@ class Structure:
                 module.register_parameter(attribute, nn.Parameter(value, requires_grad=False))
 
     def load_groups(self, plan: Plan, extras: list[Tensor]) -> list[Tensor]:
-        """Returns the parameters outside the model, one for each of `extras`."""
+        """Give the optimizers the plan's groups. Returns the outside parameter for each of `extras`."""
         outside = self.outside()[: len(extras)]
         if lost := extras[len(outside) :]:
             log.warning(
@@ -210,7 +216,7 @@ class Structure:
 
 
 def _changes(before: dict[str, Any], after: dict[str, Any]) -> dict[str, Any]:
-    """None stands for what is gone."""
+    """The entries of `after` that differ, and None for those that are gone."""
     return {name: after.get(name) for name in after | before if after.get(name) != before.get(name)}
 
 
@@ -226,28 +232,7 @@ def _pruned(tensors: dict[str, Any]) -> list[str]:
 
 
 def _computed(modules: dict[str, nn.Module], name: str) -> Tensor | None:
-    """The tensor, if it is a plain attribute, which is where a hook leaves a weight that it computes."""
+    """The weight of this name if a hook computes it, as pruning does, and leaves it in a plain attribute."""
     path, attribute = _split(name)
     value = vars(modules[path]).get(attribute) if path in modules else None
     return value if isinstance(value, Tensor) else None
-
-
-def _from_format_1(saved: dict[str, Any], base: Layout) -> dict[str, Any]:
-    """It knows of buffers' shapes and of added groups, in which a parameter outside the model is None."""
-    shapes = {
-        name: size for name, size in saved["shapes"].items() if name in base.tensors and size is not None
-    }
-    added = [{n: group for n, group in each.items() if None not in group} for each in saved["groups"]]
-    pairs = zip(added, base.groups, strict=False)
-    if any(base.tensors[name]["shape"] is None for name in shapes):
-        raise EngineError(
-            f"the checkpoint does not fit the model, which has None for {listing(list(shapes))}"
-        )
-    return saved | {
-        "tensors": {name: base.tensors[name] | {"shape": size} for name, size in shapes.items()},
-        "groups": added,
-        "group_counts": [max([len(first), *(n + 1 for n in each)]) for each, first in pairs],
-        "computed": {},
-        "modules": {},
-        "modes": {},
-    }

@@ -41,7 +41,7 @@ def upgrade(state: Any, path: Path | None = None) -> State:
 
 
 def _from_format_1(state: State) -> State:
-    added = {
+    added: State = {
         "format": 2,
         "scored": None,
         "scored_extra_parameters": None,
@@ -86,7 +86,7 @@ def _structure_from_format_1(state: State) -> State:
 
 def _from_format_2(state: State, path: Path | None) -> State:
     scored = state["scored"] or {}
-    added = {
+    added: State = {
         "format": 3,
         "optimizer_names": None,
         "parameter_names": None,
@@ -100,6 +100,7 @@ def _from_format_2(state: State, path: Path | None) -> State:
             "examples": {"decided": True, "keys": None},  # batches weigh alike until the epoch has ended
             "step_makes_collectives": None,
         },
+        "settings": state["settings"] | {"first_factors": None},
         "feed": {"seed": 0, "legacy": True, "streams": None},
         # A plugin that swaps weights in keeps them under the weights' names.
         "scored_by": [

@@ -6,16 +6,15 @@ from typing import Any
 import numpy as np
 import torch
 
-from .._base.containers import named_parts
-from .._base.loaders import length
 from ..data import Batches
+from ._core_torch import containers, loaders
 
 _SECONDS = 2
 
 
-def describe_data(data: Any) -> tuple[str, float]:
-    """A line, and the share of padding; 0 if that is not known."""
-    batches = length(data)
+def summarize_data(data: Any) -> tuple[str, float]:
+    """A line about the data, and its share of padding, which is 0 where it is not known."""
+    batches = loaders.length(data)
     if isinstance(data, Batches) and (batches is not None or data.accounts()["batches"]):
         text = (
             "{sequences:,} sequences in {batches:,} batches, {padding:.1%} padding, {filtered:,} filtered, "
@@ -26,7 +25,7 @@ def describe_data(data: Any) -> tuple[str, float]:
     real = padded = seen = 0
     until = time.monotonic() + _SECONDS
     for batch in data:
-        frames = _frames(named_parts(batch) or {})
+        frames = _frames(containers.named_parts(batch) or {})
         real, padded, seen = real + frames[0], padded + frames[1], seen + 1
         if not padded or time.monotonic() > until:
             break
@@ -37,7 +36,7 @@ def describe_data(data: Any) -> tuple[str, float]:
 
 
 def _frames(batch: Any) -> tuple[int, int]:
-    """Without and with padding, of the widest tensor whose lengths the batch gives."""
+    """The frames without and with padding, in the widest tensor whose lengths the batch gives."""
     arrays = {key: part for key, part in batch.items() if isinstance(part, torch.Tensor | np.ndarray)}
     found = [
         (

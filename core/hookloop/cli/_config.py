@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import codecs
-import dataclasses
+import contextlib
 import os
 import re
 import tomllib
@@ -13,8 +12,8 @@ from typing import Any
 
 import tomli_w
 
-from .._base.errors import suggest
-from ._console import BadSetting, logger
+from ._console import BadSetting, logger, secrets
+from ._core import run_files, suggest
 from ._limits import TOO_DEEP, brief, require_within_limits
 
 NAME = "config.toml"
@@ -25,6 +24,7 @@ _HEADER = f"""\
 # [defaults] only records the options that were left alone. To change one, put it under [set].
 
 """
+_WRITTEN = ("recipe", "directory", "plugins", "no_plugins", "device", "seed", "set", "env", "defaults")
 _QUOTES = "write a Windows path in single quotes"
 _KINDS: dict[str, tuple[type | tuple[type, ...], str]] = {
     **dict.fromkeys(["recipe", "directory", "run_dir", "device"], (str, "text in quotes")),
@@ -54,22 +54,27 @@ class Config:
     time_limit: float | None = None
     dry_run: bool = False
     trace: bool = False
+    seed_is_given: bool = False
+    is_inherited: bool = False
+    """Whether these are the settings of another run, from which this one branches."""
+
+    @property
+    def holds_secrets(self) -> bool:
+        given = {"set": self.set, "env": self.env}
+        return bool(secrets.value(given) != given)
 
     def dumps(self) -> bytes:
-        table = dataclasses.asdict(self) | {"directory": self.directory and str(self.directory)}
-        for key in ("run_dir", "time_limit", "dry_run", "trace"):
-            del table[key]
+        """The text of a run's config.toml. It keeps a secret only if that was given explicitly."""
+        table = {key: getattr(self, key) for key in _WRITTEN}
+        table["directory"] = self.directory and str(self.directory)
+        table["defaults"] = secrets.value(self.defaults)
         text = _HEADER + tomli_w.dumps({key: value for key, value in table.items() if value is not None})
         return text.encode(errors="surrogateescape")  # a path keeps its bytes in any locale
 
 
 def is_written(path: Path) -> bool:
     """Whether `engine run` wrote this file, rather than a person."""
-    return path.is_file() and _MARK in _text(path)
-
-
-def holds_run(folder: Path) -> bool:
-    return any(folder.glob("checkpoints/step-*.pt"))
+    return path.is_file() and _MARK.encode() in path.read_bytes()
 
 
 def read(path: Path) -> Config:
@@ -80,8 +85,10 @@ def read(path: Path) -> Config:
         for key, value in table.items():
             _check(key, value)
         table["set"] = _dotted(table, written=_MARK in text)
+        secrets.learn(table)
         if _MARK not in text:
             _check_backslashes(table)
+            table["seed_is_given"] = "seed" in table
         table["env"] = {name: _variable(name, value) for name, value in table.get("env", {}).items()}
         if "time_limit" in table:
             table["time_limit"] = seconds(str(table["time_limit"]))
@@ -93,22 +100,18 @@ def read(path: Path) -> Config:
         raise BadSetting(f"cannot read the config {path}: {error.strerror}") from None
     except (ValueError, BadSetting) as error:
         raise BadSetting(f"{path}: {error}") from None
-    if path.name == NAME and _MARK in text and ((folder / ".lock").exists() or holds_run(folder)):
+    if path.name == NAME and _MARK in text and run_files.is_run(folder):
         table.setdefault("run_dir", folder)  # a run's own config, not a copy of it
     return Config(**table)
 
 
 def _text(path: Path) -> str:
-    data = path.read_bytes()
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):  # what PowerShell's `>` writes
-        text = data.decode("utf-16")
-    else:
-        try:
-            text = data.decode("utf-8-sig")
-        except UnicodeDecodeError:
-            text = data.decode("cp1252")
-            logger.warning("%s is not UTF-8; reading it as Windows-1252", path)
-    return re.sub(r"\r+\n?", "\n", text)
+    # A run's own config keeps the bytes of a path that is not UTF-8.
+    with contextlib.suppress(UnicodeDecodeError):
+        text = path.read_text("utf-8-sig", "surrogateescape" if is_written(path) else "strict")
+        if "\0" not in text:  # as in UTF-16 without a byte-order mark
+            return text
+    raise BadSetting("it is not UTF-8 text; save it as UTF-8")
 
 
 def _parse(text: str) -> dict[str, Any]:
@@ -131,7 +134,7 @@ def _parse(text: str) -> dict[str, Any]:
 
 
 def _native(text: str) -> str:
-    """For the operating system. Where the locale cannot spell it, its UTF-8 bytes are passed on."""
+    """`text` for the operating system: its UTF-8 bytes, where the locale cannot encode it."""
     try:
         os.fsencode(text)
     except UnicodeEncodeError:
@@ -155,7 +158,7 @@ def _check(key: str, value: Any) -> None:
 
 
 def _check_backslashes(table: dict[str, Any]) -> None:
-    """In double quotes, TOML reads the backslash of a Windows path and the next letter as an escape."""
+    """Catch Windows paths in double quotes, whose backslashes TOML reads as escapes."""
     for key in ("recipe", "directory", "run_dir"):
         if re.search(r"[\x00-\x1f]", table.get(key, "")):
             raise BadSetting(f"{key} = {brief(table[key])} holds a control character; {_QUOTES}")
@@ -169,7 +172,7 @@ def _check_backslashes(table: dict[str, Any]) -> None:
 
 
 def _dotted(table: dict[str, Any], *, written: bool) -> dict[str, Any]:
-    """TOML reads `amp.dtype = 1` as a table, and `"amp.dtype" = 1` as one key.
+    """[set] with dotted keys, whether TOML has read `amp.dtype` as a table or as one key.
 
     In a run's own config, a table that is a recipe's option is its whole value, and stays in one piece.
     """
@@ -209,7 +212,7 @@ def locate(recipe: str, folder: Path) -> str:
 
 
 def seconds(text: str) -> float:
-    """`5400`, `90m`, `1h30m`, and SLURM's `1:30:00`, `90:00` and `0-01:30:00`."""
+    """Parse a time limit: `5400`, `90m`, `1h30m`, and SLURM's `1:30:00`, `90:00` and `0-01:30:00`."""
     number = r"\d+(?:\.\d+)?"
     units = rf"(?:({number})d(?:ays?)?)?(?:({number})h(?:ours?|rs?)?)?"
     units += rf"(?:({number})m(?:inutes?|ins?)?)?(?:({number})(?:s(?:econds?|ecs?)?))?"

@@ -12,9 +12,12 @@ from collections.abc import Iterator
 
 import click
 
-from .._base.errors import EngineError
+from ._core import EngineError, Redactor
 
 logger = logging.getLogger("hookloop")
+
+secrets = Redactor()
+"""It is shown every setting, and all that the command logs or records passes through it."""
 
 # What a terminal obeys, what ends a line, and what reverses the text after it.
 _CONTROL = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
@@ -38,13 +41,13 @@ def printable(text: str, keep: str = "") -> str:
 
 
 class LogFormatter(logging.Formatter):
-    """A message is one line, whatever names it is given, unless its own template has several."""
+    """Keeps a message on one line, whatever its arguments hold, unless its template has several lines."""
 
     def formatMessage(self, record: logging.LogRecord) -> str:
         label = f"[rank {rank()}] " if rank() else ""
         if record.levelno >= logging.WARNING:
             label += f"{record.levelname.lower()}: "
-        return label + printable(record.message, keep="\n\t" if "\n" in str(record.msg) else "")
+        return label + printable(secrets.text(record.message), keep="\n\t" if "\n" in str(record.msg) else "")
 
 
 class _Handler(logging.Handler):
@@ -81,37 +84,39 @@ def warnings_only() -> Iterator[None]:
 
 
 def hear_all_ranks() -> None:
-    """While they start up, all ranks say the same. From then on a warning is about a rank's own batches."""
+    """Show every rank's warnings from now on. During start-up they would all say the same."""
     logger.setLevel(min(logger.level, logging.WARNING))
 
 
 def error_text(error: Exception) -> str:
-    """One message for what the engine refuses. Else the traceback, from where the user's code begins."""
+    """A refusal's message, or for any other error the traceback from where the user's code begins."""
     if (message := str(error) if isinstance(error, EngineError) else _file_problem(error)) is not None:
         # Further lines are indented, so that a name with a line break cannot pass for a message.
         parts = f"Error: {message}", *getattr(error, "__notes__", ())
-        text = "\n".join(re.sub(r"\n(?! )", "\n  ", part) for part in parts)
+        text = "\n".join(re.sub(r"\n(?! )", "\n  ", part) for part in map(secrets.text, parts))
         text = re.sub(r"\S{1000,}", lambda word: f"{word[0][:70]}...{word[0][-20:]}", text)
     else:
         theirs = error.__traceback__
         while theirs and _is_ours(theirs.tb_frame.f_globals.get("__name__", "")):
             theirs = theirs.tb_next
         text = "".join(traceback.format_exception(type(error), error, theirs or error.__traceback__))
-    return printable(text, keep="\n\t").rstrip("\n")
+    return printable(secrets.source(text), keep="\n\t").rstrip("\n")
 
 
 def show(error: Exception) -> None:
     label = f"[rank {rank()}] " if world_size() > 1 else ""
     click.echo("\n".join(label + line for line in error_text(error).splitlines()), err=True)
     if "TORCHELASTIC_ERROR_FILE" in os.environ:  # so that torchrun's summary names the first failure
-        from torch.distributed.elastic.multiprocessing.errors.error_handler import ErrorHandler
+        from torch.distributed.elastic.multiprocessing.errors import get_error_handler  # noqa: PLC0415 (slow)
 
-        with contextlib.suppress(OSError):
-            ErrorHandler().record_exception(error)
+        text = "".join(traceback.format_exception(error))
+        if secrets.source(text) == text:
+            with contextlib.suppress(OSError):
+                get_error_handler().record_exception(error)
 
 
 def _file_problem(error: Exception) -> str | None:
-    """What the system said of a file, if none of the user's code was involved."""
+    """The message for an `OSError` about a file, if none of the user's code was involved."""
     if not isinstance(error, OSError) or error.filename is None:
         return None
     modules = {frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_tb(error.__traceback__)}

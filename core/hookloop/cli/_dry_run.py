@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import copy
-import dataclasses
 import itertools
 import math
 import time
@@ -14,21 +12,13 @@ import click
 import numpy as np
 import torch
 
-from .._api.metrics import is_loss
-from .._api.recipe import eval_sets
-from .._api.run import Run
-from .._api.run_state import RunState
-from .._base import containers
-from .._base.device import ask
-from .._base.errors import EngineError
-from .._base.loaders import length, set_epoch
-from .._engine import Engine
-from .._optim.choose_schedule import make_schedule
-from .._plugins.manager import Trace
+from .. import Engine, EngineError, Run
 from ..data import Batches
-from ._accounts import describe_data
+from ._accounts import summarize_data
+from ._build import Build
 from ._console import printable, warnings_only
-from ._job import Build
+from ._core_torch import containers, loaders, preview_rates
+from ._trace import Timings
 
 _SCAN_SECONDS = 10
 _WASTEFUL = 0.3  # the share of padding from which cutting batches pays
@@ -37,7 +27,8 @@ _TRIAL_UPDATES = 2  # only the second forward has the optimizer's state beside i
 _TRIAL_WINDOWS = 30  # a loss scaler may skip the first few
 
 
-def describe(build: Build, trace: Trace | None) -> None:
+def show(build: Build, trace: Timings | None) -> None:
+    """Print what the run would do."""
     calls = _Calls(trace)
     engine = build.engine(trace=calls)  # it has no run directory, and is of no use afterwards
     with engine.open():
@@ -49,7 +40,7 @@ def describe(build: Build, trace: Trace | None) -> None:
 class _Calls:
     """The engine's `trace`: notes who is called where, and leaves the loggers out of the trial."""
 
-    def __init__(self, inner: Trace | None) -> None:
+    def __init__(self, inner: Timings | None) -> None:
         self._inner = inner
         self.all: list[tuple[str, str]] = []
 
@@ -61,13 +52,9 @@ class _Calls:
         return lambda *args: None if self._is_logger(plugin) else function(*args)
 
     def _is_logger(self, plugin: str) -> bool:
-        """One that only hears reports would write the trial's steps among those of a real run."""
-        return {place for place, owner in self.all if owner == plugin} <= {
-            "setup",
-            "pre_train",
-            "post_save",
-            "report",
-        }
+        """Whether the plugin only listens. It would write the trial's steps among those of a real run."""
+        listening = {"setup", "pre_train", "post_save", "report"}
+        return {place for place, owner in self.all if owner == plugin} <= listening
 
 
 def _lines(engine: Engine, calls: _Calls) -> Iterator[tuple[str, str]]:
@@ -80,13 +67,13 @@ def _lines(engine: Engine, calls: _Calls) -> Iterator[tuple[str, str]]:
     yield "parameters", f"{total:,} ({trained:,} trainable, {megabytes:,.1f} MB)"
     yield "optimizer", ", ".join(type(optimizer).__name__ for optimizer in run.optimizers)
 
-    set_epoch(data, 1)
+    loaders.set_epoch(data, 1)
     largest, where = _largest(data)
-    batches = length(data)
+    batches = loaders.length(data)
     steps = None if batches is None else math.ceil(batches / recipe.accumulate)
     yield "steps per epoch", "unknown" if steps is None else f"{batches:,} batches, {steps:,} updates"
-    for name, each in {"train": data, **eval_sets(recipe)}.items():
-        text, padding = describe_data(each)
+    for name, each in {"train": data, **run.eval_sets}.items():
+        text, padding = summarize_data(each)
         yield f"{name} data", text
         if name == "train" and padding >= _WASTEFUL and not any(p == "split_batch" for p, _ in calls.all):
             yield "", "--plugin microbatch would spare most of that padding, and give the same updates"
@@ -97,6 +84,7 @@ def _lines(engine: Engine, calls: _Calls) -> Iterator[tuple[str, str]]:
 
 
 def _largest(data: Any) -> tuple[Any, str]:
+    """The batch with the most elements, and where it is in the data."""
     shapes = data.shapes() if hasattr(data, "shapes") else None
     if shapes:
         number = max(range(len(shapes)), key=lambda each: (math.prod(shapes[each]), shapes[each][1]))
@@ -119,28 +107,13 @@ def _largest(data: Any) -> tuple[Any, str]:
 
 
 def _curve(run: Run, steps: int | None) -> Iterator[tuple[str, str]]:
-    """Play the counters through a schedule like the engine's, taking every epoch to be like the first."""
-    live = RunState()
-    run, recipe, counters = dataclasses.replace(run, _state=live), run.recipe, live.counters
-    groups = [group for optimizer in run.optimizers for group in optimizer.param_groups]
-    before = [dict(group) for group in groups]
-    for group in groups:  # a new scheduler starts from the initial rate, and may write into a tensor
-        group["lr"] = copy.deepcopy(group.get("initial_lr", group.get("lr")))
-    schedule = make_schedule(run)
+    """The learning rate over the run, as a bar chart. Every epoch is taken to be as long as the first."""
+    recipe = run.recipe
     ends = [run.epochs * steps if run.epochs and steps else None, recipe.max_updates]
     planned = min(filter(None, ends), default=None)
     total = min(planned or 1000, _CURVE_UPDATES) if recipe.schedule or recipe.lr_scheduler else 1
     shown = sorted({round(share * (total - 1)) for share in (0.02, 0.05, *np.linspace(0, 1, 11))})
-    provided, rates = run.epoch_continuous is not None, {}
-    for update in range(total) if recipe.lr_scheduler else shown:
-        counters.updates, counters.epoch = update, update // steps + 1 if steps else 1
-        counters.global_train_step = update * recipe.accumulate * run.world_size
-        run.epoch_continuous = None if not provided else update / steps if steps else None if update else 0.0
-        schedule.advance()
-        if update in shown:
-            rates[update] = [float(group["lr"]) for group in groups]
-    for group, values in zip(groups, before, strict=True):
-        group.update(values)
+    rates = preview_rates(run, shown, steps)
     yield (
         "learning rate",
         "constant" if total == 1 else "by update" + f", the first {total:,}" * (total != planned),
@@ -155,6 +128,7 @@ def _curve(run: Run, steps: int | None) -> Iterator[tuple[str, str]]:
 
 
 def _hooks(calls: list[tuple[str, str]]) -> Iterator[tuple[str, str]]:
+    """Each hook and stage, with its plugins in the order of their calls."""
     stages = dict.fromkeys(place for place, _ in calls if place.startswith("Stage."))
     for hook in (
         "strategy",
@@ -176,17 +150,20 @@ def _hooks(calls: list[tuple[str, str]]) -> Iterator[tuple[str, str]]:
 
 
 def _trial(engine: Engine, batch: Any) -> str:
+    """Make two updates on the batch, and describe their loss, time and memory."""
     run, recipe = engine.run, engine.run.recipe
     # Whole windows: from the second batch on, gradients lie beside the activations, and batches pile up.
-    recipe.train_data = [batch] * (_TRIAL_WINDOWS * recipe.accumulate)
+    recipe.train_data = [batch] * (_TRIAL_WINDOWS * recipe.accumulate * run.world_size)
     recipe.max_updates, recipe.eval_data, recipe.eval_every = _TRIAL_UPDATES, None, None
     recipe.epochs = 1
     began = time.perf_counter()
     with warnings_only():  # progress through this made-up epoch would mislead
         means = engine.train()[-1]
-    losses = [f"{key.removeprefix('train/')} {value:.4g}" for key, value in means.items() if is_loss(key)]
+    losses = [
+        f"{key.removeprefix('train/')} {value:.4g}" for key, value in means.items() if key.endswith("/loss")
+    ]
     text = f"{', '.join(losses) or 'no loss'} over {run.updates} updates"
     text += f", {time.perf_counter() - began:.2f} s with warm-up"
-    if peak := ask(run.device, "max_memory_allocated"):
+    if peak := getattr(getattr(torch, run.device.type, None), "max_memory_allocated", None):
         text += f", peak memory {peak(run.device) / 1e6:,.0f} MB"
     return text + (f"; {run.skipped} more were skipped" if run.skipped else "")

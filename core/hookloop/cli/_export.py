@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import shutil
 import tempfile
 from pathlib import Path
@@ -9,17 +10,19 @@ from typing import Any
 
 import torch
 
-from .._api.recipe import Recipe
-from .._base.atomic import sync
-from .._base.containers import listing
-from .._base.errors import EngineError
-from .._base.state_dicts import on_cpu
+from .. import Recipe
 from ._console import BadSetting, logger
-from ._output import writing
+from ._core import EngineError, run_files, sync
+from ._output import refuse_run_file, writing
+
+# A loader may prefer such a file to the export's own: `from_pretrained` applies any adapter that it finds.
+_MODEL_FILES = re.compile(
+    r"(adapter_)?config\.json|.*\.(index\.json|safetensors|bin|pth?|ckpt|onnx|gguf|h5|msgpack|npz)",
+    re.IGNORECASE,
+)
 
 
 def write_file(weights: dict[str, Any], out: Path) -> None:
-    weights = on_cpu(weights)
     with writing(out) as temporary:
         if out.suffix.lower() == ".safetensors":
             _save_safetensors(weights, temporary)
@@ -29,7 +32,7 @@ def write_file(weights: dict[str, Any], out: Path) -> None:
 
 
 def write_folder(recipe: Recipe, out: Path) -> None:
-    """Nothing appears until all is written. In a folder that exists, files of the same names are replaced."""
+    """Let the recipe or the model fill a scratch folder, and move its files to `out` once all are written."""
     if recipe.export is None and not hasattr(recipe.model, "save_pretrained"):
         raise BadSetting(
             f"{out} names a folder, and the model has no save_pretrained to fill it with; "
@@ -56,7 +59,10 @@ def write_folder(recipe: Recipe, out: Path) -> None:
 def _move(folder: Path, out: Path) -> None:
     if not (files := [path.relative_to(folder) for path in folder.rglob("*") if path.is_file()]):
         raise EngineError("the recipe's export(model, path) has written nothing into path")
+    for name in files:
+        refuse_run_file(out / name)
     try:
+        others = _other_files(out, files)
         for name in files:
             sync(folder / name)
         if not out.exists():
@@ -65,21 +71,35 @@ def _move(folder: Path, out: Path) -> None:
         for name in files:
             (out / name).parent.mkdir(parents=True, exist_ok=True)
             (folder / name).replace(out / name)
-        written = {name.parts[0] for name in files}
-        if others := sorted(p.name for p in out.iterdir() if p.name not in written and p != folder.parent):
-            logger.warning("%s also holds %s, which are not from this export", out, listing(others, most=5))
+        if others:
+            logger.info("%s also holds files that are not from this export: %s", out, ", ".join(others[:5]))
     except OSError as error:
         raise EngineError(f"cannot write {out}: {error}") from None
 
 
+def _other_files(out: Path, files: list[Path]) -> list[str]:
+    """The files that would stay beside the new ones. Those of another model are refused."""
+    folders = {(out / name).parent for name in files} | {out}
+    present = {path.relative_to(out) for folder in folders for path in folder.glob("*") if path.is_file()}
+    others = sorted(str(name) for name in present - set(files) if not run_files.is_run_file(out / name))
+    if stale := [name for name in others if _MODEL_FILES.fullmatch(Path(name).name)]:
+        raise EngineError(
+            f"{out} holds files of another model, which this export would not replace and a loader could "
+            f"mix with it: {', '.join(stale[:5])}. Remove them, or choose another --out"
+        )
+    return others
+
+
 def _save_safetensors(weights: dict[str, Any], path: Path) -> None:
-    from safetensors import SafetensorError
-    from safetensors.torch import save_file
+    from safetensors import SafetensorError  # noqa: PLC0415 (an optional dependency)
+    from safetensors.torch import save_file  # noqa: PLC0415
 
     tensors, storages = {}, set()
     for key, value in weights.items():
-        if not isinstance(value, torch.Tensor) or value.layout != torch.strided:
-            raise EngineError(f"safetensors holds only dense tensors, which {key} is not; export to .pt")
+        if type(value) not in (torch.Tensor, torch.nn.Parameter) or value.layout != torch.strided:
+            raise EngineError(
+                f"safetensors holds only plain, dense tensors, which {key} is not; export to .pt"
+            )
         # The format cannot share memory. A copy under each name lets a tied model load strictly.
         storage = value.untyped_storage().data_ptr()
         tensors[key] = (value.clone() if storage in storages else value).contiguous()

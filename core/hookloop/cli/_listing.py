@@ -7,10 +7,9 @@ import json
 
 import click
 
-from .._base.errors import suggest
-from .._plugins import registry
-from ._console import BadSetting
-from ._options import REQUIRED, describe, options_of, plain
+from ._console import BadSetting, secrets
+from ._core import registry, suggest
+from ._options import REQUIRED, accepted_values, options_of, plain
 
 
 @click.command()
@@ -34,9 +33,9 @@ def plugins(name: str | None) -> None:
     page.write_text(inspect.getdoc(kind) or "")
     rows = []
     for key, option in options_of(kind).items():
-        default = plain(option.default)
+        default = secrets.value(plain(option.default), key)
         default = default if isinstance(default, str) else json.dumps(default)
-        takes = describe(option.kind)
+        takes = accepted_values(option.kind)
         takes = f"[{takes}]" if takes else "[only from Python]"
         rows.append(
             (

@@ -10,9 +10,8 @@ from typing import Any
 
 import click
 
-from .._base.errors import EngineError, suggest
-from .._plugins import registry
 from . import _console
+from ._core import EngineError, registry, suggest
 
 _GROUP = "hookloop.commands"
 _BUILT_IN = {
@@ -28,7 +27,7 @@ _BUILT_IN = {
 
 
 class _Commands(click.Group):
-    """Imports only the command that is asked for."""
+    """The group of all commands. It imports only the one that is asked for."""
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         ctx.meta["hookloop.arguments"] = list(args)  # for a run's record
@@ -83,7 +82,7 @@ class _Commands(click.Group):
 
 
 def _point_to_set(error: click.NoSuchOption) -> None:
-    """For `--lr 0.1`, which other trainers take. Click's nearest name would be `--help`."""
+    """Answer `--lr 0.1`, which other trainers take, with `--set`. Click would suggest `--help`."""
     settable = error.ctx and any("--set" in each.opts for each in error.ctx.command.params)
     if settable and error.option_name.startswith("--") and set(error.possibilities or ()) <= {"--help"}:
         key = error.option_name.removeprefix("--").replace("-", "_")

@@ -16,8 +16,8 @@ from collections import abc
 from pathlib import Path, PurePath
 from typing import Any, Literal
 
-from .._base.errors import suggest
 from ._console import BadSetting
+from ._core import suggest
 from ._limits import TOO_DEEP, brief, require_within_limits
 
 REQUIRED = inspect.Parameter.empty
@@ -41,9 +41,13 @@ class Text(str):
 
 @dataclasses.dataclass
 class Option:
+    """One keyword of a recipe's function, a plugin or `Checkpoints`."""
+
     kind: Any = Any
     default: Any = None
     help: str = ""
+    per_run: bool = False
+    """Whether a branch does not inherit it."""
 
 
 def options_of(target: Any) -> dict[str, Option]:
@@ -58,16 +62,15 @@ def options_of(target: Any) -> dict[str, Option]:
         if parameter.kind is parameter.VAR_KEYWORD:
             options["**"] = Option(kind)
         elif parameter.kind in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY):
-            options[name] = Option(kind, default, field.metadata.get("help", "") if field else "")
+            notes = field.metadata if field else {}
+            options[name] = Option(kind, default, notes.get("help", ""), notes.get("per_run", False))
     return options
 
 
 def _annotated(annotation: Any, target: Any) -> Any:
-    """One annotation at a time, since another may name what only a type checker imports."""
+    """Resolve one annotation. Another of the same target may name what only a type checker imports."""
     if isinstance(annotation, str):
-        import torch
-
-        scope = {**vars(typing), "torch": torch, "Path": Path}
+        scope = {**vars(typing), "torch": sys.modules.get("torch"), "Path": Path}
         scope |= vars(sys.modules.get(getattr(target, "__module__", ""), typing))
         try:
             holder = types.SimpleNamespace(__annotations__={"": annotation})
@@ -78,6 +81,7 @@ def _annotated(annotation: Any, target: Any) -> Any:
 
 
 def _like(default: Any) -> Any:
+    """The type that an option without an annotation takes, going by its default."""
     if default is None or default is REQUIRED:
         return Any
     if type(default) is int:
@@ -96,7 +100,7 @@ def typed(key: str, value: Any, option: Option) -> Any:
     except RecursionError:
         raise BadSetting(f"{key} {TOO_DEEP}") from None
     except ValueError:
-        wanted = describe(option.kind)
+        wanted = accepted_values(option.kind)
         if not wanted:
             raise BadSetting(f"{key} takes a Python object; give it in the recipe") from None
         hint = suggest(str(value), choices)
@@ -140,8 +144,6 @@ def _choices(kind: Any) -> dict[Any, Any]:
 
 
 def _scalar(value: Any, kind: Any) -> Any:
-    import torch
-
     word = str(value).strip().lower()
     if kind in (Any, object):
         return _guess(value)
@@ -160,7 +162,8 @@ def _scalar(value: Any, kind: Any) -> Any:
             return int(float(word))
     if kind is float and not math.isnan(float(word)):
         return float(word)
-    if kind is torch.dtype and isinstance(dtype := vars(torch)[_dtype_name(word)], torch.dtype):
+    torch = sys.modules.get("torch")  # it has been imported if an annotation names it
+    if torch and kind is torch.dtype and isinstance(dtype := vars(torch)[_dtype_name(word)], torch.dtype):
         return dtype
     if _is(kind, PurePath) and isinstance(value, str):
         return Path(value).expanduser().absolute()
@@ -189,6 +192,7 @@ def _container(value: Any, kind: Any) -> Any:
 
 
 def _guess(value: Any) -> Any:
+    """The value of an option that has neither an annotation nor a default."""
     if isinstance(value, dict):
         return {key: _guess(item) for key, item in value.items()}
     if isinstance(value, Text):
@@ -213,14 +217,14 @@ def _dtype_name(word: str) -> str:
     return _DTYPES.get(word.lower(), word)
 
 
-def describe(kind: Any) -> str:
+def accepted_values(kind: Any) -> str:
     """What can be typed for an annotation, in words. Empty when nothing can."""
     words: list[str] = []
     for member in _members(kind):
         if choices := _choices(member):
             words += [str(choice).lower() if isinstance(choice, bool) else str(choice) for choice in choices]
         elif not _is_scalar(member):
-            if all(describe(each) for each in typing.get_args(member) if each is not ...):
+            if all(accepted_values(each) for each in typing.get_args(member) if each is not ...):
                 words.append("a list" if (typing.get_origin(member) or member) in _SEQUENCES else "a table")
         elif _is(member, PurePath):
             words.append("a path")

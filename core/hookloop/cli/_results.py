@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import math
 import tempfile
 import zipfile
 from collections.abc import Iterable
@@ -11,28 +10,12 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
-from .._base.errors import EngineError
-from .._base.spool import Spool
+import numpy as np
+
 from ._console import logger
+from ._core import EngineError, Spool, jsonable
 
 Result = dict[str, Any]
-
-
-def jsonable(value: Any) -> Any:
-    """JSON has no NaN or infinity, so they become null. A complex number becomes a pair."""
-    if hasattr(value, "tolist"):
-        value = value.tolist()
-    if isinstance(value, dict):
-        return {str(key): jsonable(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [jsonable(item) for item in value]
-    if isinstance(value, float):
-        return value if math.isfinite(value) else None
-    if isinstance(value, complex):
-        return jsonable([value.real, value.imag])
-    if isinstance(value, bytes):
-        return value.decode(errors="surrogateescape")
-    return value if value is None or isinstance(value, str | int) else str(value)
 
 
 def write_jsonl(results: Iterable[Result], path: Path) -> int:
@@ -46,8 +29,6 @@ def write_jsonl(results: Iterable[Result], path: Path) -> int:
 
 def write_npz(results: Iterable[Result], path: Path) -> int:
     """Entries are `NUMBER/KEY`. A `seq_tag` is a value like any other, and never part of a name."""
-    import numpy as np
-
     count = 0
     with tempfile.TemporaryFile(dir=path.parent) as index, zipfile.ZipFile(path, "w") as archive:
         archive.filelist = Spool(index)  # type: ignore[assignment]  # zipfile keeps 500 bytes an entry

@@ -20,21 +20,27 @@ from typing import TYPE_CHECKING, Any
 from ._console import logger
 
 if TYPE_CHECKING:
-    from .._api.run import Run
+    from .. import Run
 
 SIGNALS = [getattr(signal, name) for name in ("SIGTERM", "SIGINT", "SIGUSR1") if hasattr(signal, name)]
 _FIRST_STEP_SECONDS = 2
 
 
 def left_in_slurm_job(since: float) -> float | None:
-    """Seconds from the monotonic time `since` to the job's end. An end that has passed was put off."""
+    """Seconds from the monotonic time `since` to the SLURM job's end.
+
+    None outside a job, and if that end has passed, since the job has then been extended.
+    """
     end = os.environ.get("SLURM_JOB_END_TIME", "")
     left = float(end) - time.time() if end.isdecimal() else 0
     return left + time.monotonic() - since if left > 0 else None
 
 
 class Stop:
-    """Why the run should stop. While `patient` is false there is nothing to save, and a signal just exits."""
+    """Listens for signals and the time limit, and asks the run to stop.
+
+    While `patient` is false there is nothing to save, and a signal ends the process at once.
+    """
 
     def __init__(self, deadline: float) -> None:
         self.signal: int | None = None
@@ -54,7 +60,7 @@ class Stop:
             run.request_stop()
 
     def reason(self) -> str | None:
-        """As far as this rank knows."""
+        """What has stopped the run, as far as this rank knows."""
         if self.signal:
             return signal.Signals(self.signal).name
         return "the time limit" if self.timed_out else None
@@ -83,7 +89,7 @@ class Stop:
             self._run.request_stop()
 
     def _watch(self, reader: socket.socket) -> None:
-        """Python runs a handler only between bytecodes. This thread hears of a signal in a long call too."""
+        """Watch the clock and the signals in a thread, since Python runs no handler during a long call."""
         interrupts = 0
         while True:
             left = math.inf if self.timed_out else self._deadline - time.monotonic()
@@ -105,7 +111,7 @@ class Stop:
                     logger.info("%s: stopping after this window%s", signal.Signals(number).name, again)
 
     def _has_had_its_chance(self, run: Run) -> bool:
-        """So that a chain of short jobs gets on. A first step that is long in coming is not waited for."""
+        """Whether the run has made a step, or has had two seconds for it. So even short jobs get on."""
         return (
             run.global_train_step > self._first_step
             or time.monotonic() > self._attached + _FIRST_STEP_SECONDS
@@ -123,7 +129,7 @@ class Stop:
 
 @contextlib.contextmanager
 def _handling(handler: Callable[[int, object], None]) -> Iterator[bool]:
-    """Whether the handler is in place. An app that calls `main` from a thread keeps its signals."""
+    """Install the handler, and yield whether that was possible: only the main thread may."""
     ours = threading.current_thread() is threading.main_thread()
     with contextlib.ExitStack() as undo:
         for number in SIGNALS if ours else ():
@@ -132,7 +138,7 @@ def _handling(handler: Callable[[int, object], None]) -> Iterator[bool]:
 
 
 def unwinding() -> contextlib.AbstractContextManager[bool]:
-    """A signal ends the command by an exception, so that a half-written file is removed."""
+    """A context in which a signal raises `SystemExit`, so that a half-written file is removed."""
     return _handling(lambda number, _: sys.exit(128 + number))
 
 
@@ -169,7 +175,7 @@ def _run_shielded(run: Callable[[], Any]) -> None:
 
 
 def _follow_parent() -> None:
-    """End when the parent says so, which is what `Process.terminate` does, or when it is gone."""
+    """End this child when its parent calls `Process.terminate`, or is gone."""
     parent = multiprocessing.parent_process()
     while parent and parent.is_alive():
         received = signal.sigtimedwait(SIGNALS, 0.25)

@@ -11,9 +11,9 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from .._base.errors import EngineError, suggest
 from ._config import split
 from ._console import BadSetting
+from ._core import EngineError, suggest
 
 
 def require(recipe: str) -> None:

@@ -16,33 +16,20 @@ from collections.abc import Callable, Iterator
 from datetime import datetime
 from importlib import metadata
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from .._base.errors import EngineError
-from .._plugins import registry
+import torch
+
+from .. import Engine, Run
 from . import _config
-from ._console import logger
+from ._console import logger, secrets
+from ._core import EngineError, registry
 from ._output import writing
-
-if TYPE_CHECKING:
-    from .._api.run import Run
-    from .._engine import Engine
-
-NAME = "starts.jsonl"
-
-
-def read(run_dir: Path) -> list[dict[str, Any]]:
-    """The entries, without any that a kill has cut short."""
-    entries = []
-    with contextlib.suppress(OSError):
-        for line in (run_dir / NAME).read_bytes().splitlines():
-            with contextlib.suppress(ValueError):
-                entries.append(json.loads(line))
-    return [entry for entry in entries if isinstance(entry, dict) and {"kind", "step"} <= entry.keys()]
+from ._summary import STARTS, read_starts
 
 
 class Start:
-    """One start by the command."""
+    """The record of one start of `engine run`."""
 
     def __init__(self, recipe: str, command: list[str], run_dir: Path) -> None:
         self._where, self._command, self._run_dir = _config.split(recipe)[0], command, run_dir
@@ -52,7 +39,7 @@ class Start:
 
     @functools.cached_property
     def _recipe(self) -> tuple[Path, bytes | None]:
-        """The file and what it holds. A module's is known once it has been imported."""
+        """The recipe's file and its source. A module's file is known once it has been imported."""
         file = Path(getattr(sys.modules.get(self._where), "__file__", None) or self._where)
         return file, self._source or _contents(file)
 
@@ -61,25 +48,26 @@ class Start:
         _, source = self._recipe
         return f"recipes/{hashlib.sha256(source).hexdigest()[:12]}.py" if source else None
 
-    def report_changed_recipe(self, run: Run) -> None:
+    def report_changed_recipe(self, run: Run, run_dir: Path) -> None:
+        """Warn if the recipe's file is not the one that has trained the checkpoint from `run_dir`."""
         # A start at this step or beyond it has left nothing in the checkpoint.
-        starts = [each for each in read(self._run_dir) if each["kind"] == "start"]
+        starts = [each for each in read_starts(run_dir) if each["kind"] == "start"]
         copies = [each.get("recipe_copy") for each in starts if each["step"] < run.global_train_step]
         if copies and copies[-1] and self._copy not in (None, copies[-1]):
-            compare = shlex.join(["diff", str(self._run_dir / copies[-1]), str(self._recipe[0])])
+            compare = shlex.join(["diff", str(run_dir / copies[-1]), str(self._recipe[0])])
             logger.warning("the recipe file has changed since the checkpoint was trained; see: %s", compare)
 
     @contextlib.contextmanager
     def recording(self, engine: Engine, why_stopped: Callable[[], str | None]) -> Iterator[None]:
-        """Around the training, on the rank that holds the directory's lock."""
+        """Record the start, and the end when the block is left. Only rank 0 does this."""
         run, (file, source) = engine.run, self._recipe
         if source and self._copy and not (self._run_dir / self._copy).exists():
             with writing(self._run_dir / self._copy) as temporary:
-                temporary.write_bytes(source)
+                temporary.write_bytes(os.fsencode(secrets.source(os.fsdecode(source))))
         self._append(
             "start",
             run,
-            command=shlex.join(self._command),
+            command=shlex.join(map(secrets.text, self._command)),
             directory=str(self._directory),
             host=socket.gethostname(),
             device=str(run.device),
@@ -95,10 +83,12 @@ class Start:
             yield
         except Exception as error:
             kind = "" if isinstance(error, EngineError) else f"{type(error).__name__}: "
-            self._append("end", run, state="failed", reason=kind + str(error).partition("\n")[0][:200])
+            self._append(
+                "end", run, state="failed", reason=kind + secrets.text(str(error)).partition("\n")[0][:200]
+            )
             raise
         if engine.done:
-            self._append("end", run, state="done", reason=run.finished)
+            self._append("end", run, state="done", reason=run.finished and secrets.text(run.finished))
         else:
             self._append("end", run, state="stopped", reason=why_stopped())
 
@@ -107,11 +97,11 @@ class Start:
         entry = {"kind": kind, "time": time, "step": run.global_train_step, "epoch": run.epoch, **fields}
         line = json.dumps(entry, ensure_ascii=False).encode(errors="backslashreplace") + b"\n"
         try:
-            with (self._run_dir / NAME).open("ab+") as file:
+            with (self._run_dir / STARTS).open("ab+") as file:
                 file.seek(max(file.tell() - 1, 0))
                 file.write(line if file.read() in (b"", b"\n") else b"\n" + line)
         except OSError as error:
-            logger.warning("could not write %s: %s", self._run_dir / NAME, error.strerror)
+            logger.warning("could not write %s: %s", self._run_dir / STARTS, error.strerror)
 
 
 def _contents(path: Path) -> bytes | None:
@@ -121,13 +111,11 @@ def _contents(path: Path) -> bytes | None:
 
 
 def _device_name(run: Run) -> str:
-    import torch
-
     return torch.cuda.get_device_name(run.device) if run.device.type == "cuda" else platform.machine()
 
 
 def _versions(run: Run) -> dict[str, str]:
-    """Of Python, hookloop, the run's plugins, and each imported package that states one."""
+    """The versions of Python, hookloop, the run's plugins, and each imported package that states one."""
     versions: dict[str, str] = {}
     for name, module in list(sys.modules.items()):
         if "." not in name and not name.startswith("_") and name not in sys.stdlib_module_names:
@@ -141,7 +129,7 @@ def _versions(run: Run) -> dict[str, str]:
 
 
 def _git(folder: Path) -> dict[str, Any] | None:
-    """Untracked files do not count, since the run's own may be among them."""
+    """The commit, and whether it is dirty. Untracked files may be the run's, and do not count."""
     status = ["git", "--no-optional-locks", "status", "--porcelain=v2", "--branch", "--untracked-files=no"]
     try:
         done = subprocess.run(status, cwd=folder, capture_output=True, check=True, timeout=10)

@@ -1,76 +1,110 @@
-"""Where a run stands, from its files alone. It imports no torch, and takes no lock."""
+"""Where a run stands, from its files alone. This module imports no torch, and takes no lock."""
 
 from __future__ import annotations
 
-import collections
 import contextlib
 import json
 import math
-import pickle
-import zipfile
+import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from .._persistence.lock import is_locked
-from . import _config, _starts
-from ._console import logger
+from . import _config
+from ._console import logger, secrets
+from ._core import is_locked, run_files
+
+STARTS = "starts.jsonl"
 
 
 @dataclass
 class Summary:
+    """One row of `engine runs`."""
+
     run_dir: str
     state: str
     reason: str | None
     epoch: int | None
     step: int
+    skipped: int
     metric: str
     best: float | None
     best_epoch: int | None
     settings: dict[str, Any]
     given: set[str]
     """The settings that a flag or a config has named."""
+    metrics: set[str]
+    """The names of all metrics that the run has."""
 
 
-def is_run(folder: Path) -> bool:
-    # A copy of a run's config does not make one, nor does another program's metrics.jsonl.
-    begun = (folder / ".lock").is_file() and (folder / "checkpoints").is_dir()
-    return begun or _config.holds_run(folder) or (folder / _starts.NAME).is_file()
-
-
-def summarize(folder: Path) -> Summary:
+def summarize(folder: Path, metric: str | None = None, mode: str | None = None) -> Summary:
+    """The run's state, and its best value of `metric`. By default that is the metric that the run follows."""
     running = is_locked(folder)  # first, or a run that ends meanwhile would seem killed
-    checkpoint, entries = _newest_checkpoint(folder), _starts.read(folder)
+    checkpoint, entries = run_files.newest_outline(folder), read_starts(folder)
+    if not checkpoint and run_files.list_checkpoints(folder):
+        logger.warning("no checkpoint in %s can be read", folder)
     counters, index = checkpoint.get("counters", {}), checkpoint.get("directory", {})
     state, reason = ("running", None) if running else _state(checkpoint, entries[-1] if entries else {})
 
-    config = _config.read(path) if _config.is_written(path := folder / _config.NAME) else None
+    path = folder / _config.NAME  # only its owner can read one that holds a secret
+    config = _config.read(path) if os.access(path, os.R_OK) and _config.is_written(path) else None
     epoch, step = counters.get("epoch"), counters.get("global_train_step", 0)
     unsaved = [each.get("settings") for each in entries if each["kind"] == "start" and each["step"] >= step]
-    settings = (unsaved and unsaved[-1]) or index.get("settings") or _format_1_settings(checkpoint, config)
-    settings = ({"recipe": config.recipe} if config else {}) | settings
+    settings = (unsaved and unsaved[-1]) or index.get("settings") or _settings_by_config(checkpoint, config)
+    secrets.learn(settings)  # an older release has recorded them
+    settings = secrets.value(({"recipe": config.recipe} if config else {}) | settings)
 
-    records = list(index.get("scores", {}).values())
+    records, skips = list(index.get("scores", {}).values()), 0
     for line in _metrics(folder):
         epoch, step = line.get("epoch", epoch), line.get("step", step)
         records += [line] if line.get("kind") != "step" else []
-    metric, mode = settings.get("monitor"), settings.get("monitor_mode")
-    # An option of the recipe's function may have this name too, and mean something else.
-    if not isinstance(metric, str) or "/" not in metric:
-        metric, mode = index.get("metric", settings.get("checkpoints.metric", "dev/loss")), None
-    mode = mode or index.get("mode", settings.get("checkpoints.mode"))
+        skips += line.get("skipped", 0) if line.get("kind") == "epoch" else 0
+    modes = _followed_metrics(settings, index)
+    metric = metric or next(iter(modes))
+    sign = -1 if (mode or modes.get(metric)) == "max" else 1
     scored = [each for each in records if _is_finite(each.get(metric))]
-    scored.sort(key=lambda each: (each[metric] * (-1 if mode == "max" else 1), each.get("epoch", math.inf)))
-    best = scored[0] if scored else {}
-    given = set(config.set if config else ())
+    best: dict[str, Any] = min(
+        scored, key=lambda each: (sign * each[metric], each.get("epoch", math.inf)), default={}
+    )
     return Summary(
-        str(folder), state, reason, epoch, step, metric, best.get(metric), best.get("epoch"), settings, given
+        run_dir=str(folder),
+        state=state,
+        reason=reason,
+        epoch=epoch,
+        step=step,
+        skipped=max(skips, counters.get("skipped", 0)),
+        metric=metric,
+        best=best.get(metric),
+        best_epoch=best.get("epoch"),
+        settings=settings,
+        given=set(config.set if config else ()),
+        metrics={key for each in records for key in each if "/" in key},
     )
 
 
+def read_starts(run_dir: Path) -> list[dict[str, Any]]:
+    """The entries of starts.jsonl, without any that a kill has cut short."""
+    entries = []
+    with contextlib.suppress(OSError):
+        for line in (run_dir / STARTS).read_bytes().splitlines():
+            with contextlib.suppress(ValueError):
+                entries.append(json.loads(line))
+    return [entry for entry in entries if isinstance(entry, dict) and {"kind", "step"} <= entry.keys()]
+
+
+def _followed_metrics(settings: dict[str, Any], index: dict[str, Any]) -> dict[str, Any]:
+    """The recipe's monitor and the checkpoints' metric, in that order, each with its mode."""
+    modes, monitor = {}, settings.get("monitor")
+    if isinstance(monitor, str) and "/" in monitor:  # else it is an option of the recipe's function
+        modes[monitor] = settings.get("monitor_mode")
+    metric = index.get("metric", settings.get("checkpoints.metric", "dev/loss"))
+    modes.setdefault(metric, index.get("mode", settings.get("checkpoints.mode")))
+    return modes
+
+
 def _state(checkpoint: dict[str, Any], last: dict[str, Any]) -> tuple[str, str | None]:
-    """The last entry of starts.jsonl tells, unless a program that writes none has trained on."""
+    """The state and its reason, by the last entry of starts.jsonl unless an app has trained on."""
     current = bool(last) and last["step"] >= checkpoint.get("counters", {}).get("global_train_step", 0)
     if current and last["kind"] == "end":
         return last["state"], last["reason"]
@@ -88,8 +122,8 @@ def _is_done(checkpoint: dict[str, Any]) -> bool:
     return bool(checkpoint.get("finished") or all_epochs or all_updates)
 
 
-def _format_1_settings(checkpoint: dict[str, Any], config: _config.Config | None) -> dict[str, Any]:
-    """As near to `run.settings` as the files allow."""
+def _settings_by_config(checkpoint: dict[str, Any], config: _config.Config | None) -> dict[str, Any]:
+    """The nearest thing to `run.settings`, for a run that has not recorded those."""
     settings: dict[str, Any] = dict(checkpoint.get("settings", {}).get("recipe", {}))
     for key, value in (config.defaults | config.set if config else {}).items():
         if isinstance(value, dict):
@@ -118,36 +152,3 @@ def _metrics(folder: Path) -> Iterator[dict[str, Any]]:
         with contextlib.suppress(ValueError):  # it is being written, or was cut short
             if isinstance(entry := json.loads(line), dict):
                 yield entry
-
-
-def _newest_checkpoint(folder: Path) -> dict[str, Any]:
-    """Without its tensors, whose data is never read. Empty if there is none."""
-    paths = sorted(folder.glob("checkpoints/step-*.pt"), reverse=True)
-    for path in paths:
-        # Damage shows as any exception at all, and a run may prune the file meanwhile.
-        with contextlib.suppress(Exception), zipfile.ZipFile(path) as archive:
-            (name,) = (name for name in archive.namelist() if name.endswith("/data.pkl"))
-            state: dict[str, Any] = _PlainUnpickler(archive.open(name)).load()
-            if "counters" in state:
-                return state
-    if paths:
-        logger.warning("no checkpoint in %s can be read", folder)
-    return {}
-
-
-class _Unread:
-    """Stands for each object in a checkpoint that is not a plain value."""
-
-    def __init__(self, *args: Any) -> None: ...
-
-    def __setstate__(self, state: Any) -> None: ...
-
-
-class _PlainUnpickler(pickle.Unpickler):
-    """Imports nothing, so a file cannot run code."""
-
-    def find_class(self, module: str, name: str) -> type:
-        return collections.OrderedDict if (module, name) == ("collections", "OrderedDict") else _Unread
-
-    def persistent_load(self, pid: Any) -> None:
-        return None

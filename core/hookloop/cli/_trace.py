@@ -1,4 +1,4 @@
-"""`--trace`: which plugin ran in which hook, in order, and for how long."""
+"""`--trace`: the time spent in each plugin's hooks, and in loading data, evaluation, scoring and saving."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ Function = Callable[..., Any]
 
 @dataclasses.dataclass
 class _Row:
-    """One implementation of a hook, or one gradient transform."""
+    """The calls of one function: a hook's implementation, a gradient transform or a part of the engine."""
 
     place: str
     plugin: str
@@ -56,6 +56,8 @@ class _Row:
 
 @dataclasses.dataclass
 class _Context:
+    """A plugin's context manager, whose entry and exit are timed."""
+
     row: _Row
     inner: Any
 
@@ -67,6 +69,8 @@ class _Context:
 
 
 class Timings:
+    """Times every function that the engine shows to its `trace`, and logs the table at the end."""
+
     def __init__(self) -> None:
         self._rows: list[_Row] = []  # in the order of their first calls
 
@@ -93,7 +97,7 @@ class Timings:
         try:
             yield self
         finally:
-            lines = [f"{'hook':26} {'plugin':26} {'calls':>8} {'total ms':>10} {'ms a call':>10}"] + [
+            lines = [f"{'place':26} {'owner':26} {'calls':>8} {'total ms':>10} {'ms a call':>10}"] + [
                 f"{row.place:26} {row.plugin:26} {row.calls:8} {row.seconds * 1e3:10.2f} "
                 f"{row.seconds * 1e3 / row.calls:10.4f}"
                 for row in self._rows

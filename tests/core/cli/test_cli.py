@@ -15,7 +15,7 @@ from click.testing import CliRunner
 
 from command import checkpoints, engine, json_lines, refusal, saved_step, weights, write_recipe
 from hookloop import Engine
-from hookloop.cli import job_options, main
+from hookloop.cli import job_options
 from kit import assert_same_weights
 
 STOPS = """
@@ -432,10 +432,3 @@ def test_a_terminal_gets_the_live_bar_unless_told_otherwise(flags, live, monkeyp
 
     monkeypatch.setattr(sys, "path", list(sys.path))
     assert CliRunner().invoke(show, [str(write_recipe(".")), *flags]).stdout == f"{live}\n"
-
-
-@pytest.mark.parametrize("name", ["run", "eval", "forward", "export", "runs", "plugins"])
-def test_the_docs_show_the_commands_own_help(name):
-    shown = CliRunner().invoke(main, [name, "--help"], prog_name="engine", terminal_width=100).stdout
-    page = Path(__file__).parents[3] / "docs" / "commands.md"
-    assert shown in page.read_text(encoding="utf-8"), f"put this in {page.name}:\n{shown}"

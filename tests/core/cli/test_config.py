@@ -120,7 +120,7 @@ def test_a_time_limit_that_is_unclear_is_refused(text):
 
 @pytest.mark.parametrize(
     ("encoding", "newline"),
-    [("utf-8", "\n"), ("utf-8-sig", "\r\n"), ("utf-16", "\r\n"), ("cp1252", "\r\n"), ("utf-8", "\r")],
+    [("utf-8", "\n"), ("utf-8-sig", "\r\n"), ("utf-8", "\r")],
 )
 def test_a_config_reads_the_same_however_it_was_saved(tmp_path, encoding, newline):
     recipe = write_recipe(tmp_path / "Zoë's runs")
@@ -130,6 +130,19 @@ def test_a_config_reads_the_same_however_it_was_saved(tmp_path, encoding, newlin
     assert (config.recipe, config.plugins, config.seed) == (str(recipe), ["gradclip"], 3)
     assert config.set == {"lr": 0.001, "gradclip.norm": 2}
     assert config.env == {"GREETING": "grüß dich", "THREADS": "4"}
+
+
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-le", "cp1252"])
+def test_a_config_in_another_encoding_is_to_be_saved_as_utf_8(tmp_path, encoding):
+    (tmp_path / "job.toml").write_text(CONFIG, encoding=encoding)
+    assert "save it as UTF-8" in refusal("run", tmp_path / "job.toml")
+
+
+def test_a_runs_config_keeps_a_path_that_is_not_utf_8_beside_text_that_is(tmp_path):
+    code = "def recipe(who: str = ''):\n    assert who == 'Müller'\n    return base()"
+    recipe = write_recipe(tmp_path / os.fsdecode(b"caf\xe9"), code)
+    engine("run", recipe, "--set", "who=Müller", "--run-dir", tmp_path / "run")
+    assert "changed setting" not in engine("run", tmp_path / "run", "--set", "epochs=3").stderr
 
 
 def test_a_windows_path_finds_its_file(tmp_path):

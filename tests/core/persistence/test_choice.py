@@ -60,7 +60,9 @@ def test_floats_are_averaged_in_float64_and_the_rest_is_the_newest(tmp_path):
     model = network(batch_norm=True).bfloat16()
     data = [(points()[:8][0].bfloat16(), points()[:8][1])]
     recipe = Recipe(model=model, step=cross_entropy, train_data=data, epochs=5)
-    Engine(recipe, device="cpu", run_dir=tmp_path, checkpoints=Checkpoints(keep_last=5)).train()
+    Engine(
+        recipe, plugins=["bf16"], device="cpu", run_dir=tmp_path, checkpoints=Checkpoints(keep_last=5)
+    ).train()
     saved = [torch.load(path)["model"] for path in checkpoints(tmp_path)]
     expected = {
         key: torch.stack([each[key] for each in saved]).double().mean(0).bfloat16() for key in saved[0]

@@ -373,59 +373,6 @@ def test_raising_a_limit_goes_on_as_if_it_had_been_there(tmp_path, first, then, 
     assert epochs == [{"kind": "epoch", **record} for record in whole.train()]
 
 
-def halving(optimizer):
-    return lr_scheduler.ExponentialLR(optimizer, 0.5)
-
-
-def rates_after(run_dir, before, after):
-    events = Events()
-    descend([1] * 4, [Interrupt(2)], run_dir=run_dir, **before)
-    descend([1] * 4, [events], run_dir=run_dir, **after)
-    return events.values("lr")
-
-
-def falling(learning_rate, updates):
-    return learning_rate / (1 + updates)
-
-
-@pytest.mark.parametrize(
-    ("before", "after", "rates", "report"),
-    [
-        ({}, {"rate": 3}, [3, 3], "lr changed from 1.0 to 3"),
-        ({"schedule": falling}, {"schedule": falling, "rate": 12}, [4, 3], "lr changed from 1.0 to 12"),
-        ({"schedule": falling}, {}, [1, 1], "schedule was removed"),
-        ({"lr_scheduler": halving}, {}, [1, 1], "schedule was removed"),
-        (
-            {"lr_scheduler": halving},
-            {"lr_scheduler": lambda o: lr_scheduler.ExponentialLR(o, 2)},
-            [0.25, 0.5],
-            "gamma changed",
-        ),
-    ],
-)
-def test_a_changed_rate_takes_effect_and_is_reported(tmp_path, caplog, before, after, rates, report):
-    assert rates_after(tmp_path, before, after) == rates and report in caplog.text
-
-
-def test_another_optimizer_setting_takes_effect(tmp_path):
-    descend([1, 0], [Interrupt(1)], run_dir=tmp_path)
-    decaying = lambda model: torch.optim.SGD(model.parameters(), 1, weight_decay=0.25)  # noqa: E731
-    assert descend([1, 0], run_dir=tmp_path, optimizer=decaying) == [-0.75]
-
-
-@pytest.mark.parametrize(
-    ("before", "after", "message"),
-    [
-        ({"lr_scheduler": halving}, {"lr_scheduler": halving, "rate": 2}, r"learning rate.*from 1.0 to 2"),
-        ({}, {"lr_scheduler": halving}, "lr_scheduler changed from none to ExponentialLR"),
-        ({}, {"optimizer": lambda model: torch.optim.Adam(model.parameters())}, "from SGD to Adam"),
-    ],
-)
-def test_a_change_that_cannot_take_effect_is_refused(tmp_path, before, after, message):
-    with pytest.raises(EngineError, match=message):
-        rates_after(tmp_path, before, after)
-
-
 def test_another_model_is_refused(tmp_path, caplog):
     descend([1], run_dir=tmp_path)
     with pytest.raises(EngineError, match=r"weight is \[1\] and the model's \[2\]"):

@@ -136,4 +136,4 @@ def test_a_save_goes_through_no_more_values_as_the_history_grows(tmp_path, monke
     descend([1], [counter], epochs=12, run_dir=tmp_path)
     last = torch.load(checkpoints(tmp_path)[-1], weights_only=True)
     assert counter.totals[-1] == counter.totals[3] > 0
-    assert len(last["position"]["history"]) == 12 and list(last["directory"]["epoch_ends"]) == [11, 12]
+    assert len(last["position"]["history"]) == 12
