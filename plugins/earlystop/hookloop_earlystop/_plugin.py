@@ -2,7 +2,6 @@
 
 import logging
 import math
-from collections.abc import Mapping
 from dataclasses import dataclass, field
 from numbers import Integral, Real
 from typing import Any, ClassVar
@@ -35,26 +34,30 @@ class EarlyStop:
 
     @hookimpl
     def setup(self, run: Run) -> None:
-        recipe, data = run.recipe, run.recipe.eval_data
-        self._sets = [] if data is None else list(data) if isinstance(data, Mapping) else ["dev"]
-        default = "dev" if "dev" in self._sets or not self._sets else self._sets[0]
+        recipe, sets = run.recipe, run.eval_sets
+        default = "dev" if "dev" in sets else next(iter(sets), "dev")
         self._monitor = recipe.monitor or f"{default}/loss"
         self._mode = recipe.monitor_mode if recipe.monitor else "min"
         self._best: float | None = None
         self._best_step = self._waited = 0
-        if recipe.train_data is not None and not self._sets:
+        self._counted_step: int | None = None
+
+    @hookimpl
+    def pre_train(self, run: Run) -> None:
+        self._counted_step = None
+        if not run.eval_sets:
             log.warning("the plugin earlystop goes by evaluations, and does nothing without eval_data")
 
     @hookimpl
     def report(self, run: Run, event: Event) -> None:
-        # The keys of `Engine.evaluate` have no set's name, and its results do not count.
-        if event.kind != "eval" or not any(key.startswith(self._prefixes()) for key in event.metrics):
+        if event.kind != "eval" or not self._counts(run, event):
             return
         if self._monitor not in event.metrics and not run.recipe.monitor and self._best is None:
             raise EngineError(
                 f"the plugin earlystop finds no {self._monitor}; "
                 f"set the recipe's monitor to one of {', '.join(event.metrics)}"
             )
+        self._counted_step = run.global_train_step
         if self._improves(value := float(event.metrics.get(self._monitor, math.nan))):
             self._best, self._best_step, self._waited = value, run.global_train_step, 0
             return
@@ -65,8 +68,14 @@ class EarlyStop:
             if run.rank == 0:
                 log.info("stopping early: %s", reason)
 
-    def _prefixes(self) -> tuple[str, ...]:
-        return tuple(f"{name}/" for name in self._sets)
+    def _counts(self, run: Run, event: Event) -> bool:
+        """Whether this is one of training's evaluations, and has something new to say of the monitor."""
+        # The keys of `Engine.evaluate` have no set's name.
+        if not any(key.startswith(f"{name}/") for key in event.metrics for name in run.eval_sets):
+            return False
+        is_unscored = run.recipe.monitor and run.recipe.score_every > 1 and self._monitor not in event.metrics
+        # A run's last evaluation is made again if it was not scored.
+        return not is_unscored and run.global_train_step != self._counted_step
 
     def _improves(self, value: float) -> bool:
         if not math.isfinite(value) or self._best is None:

@@ -17,6 +17,8 @@ _LONGEST_KEY, _LONGEST_VALUE = 240, 6000
 
 
 class TrackedRun:
+    """The run with the id `known` if the store has it, and otherwise a new one."""
+
     def __init__(
         self,
         uri: str | None,
@@ -76,6 +78,6 @@ class TrackedRun:
 
 
 def _key(name: str) -> str:
-    """MLflow takes a key for a path, and refuses a whole request for one that it does not like."""
+    """`name` as a key that MLflow accepts. Keys are paths to it, and one bad key fails a whole request."""
     parts = re.sub(r"[^\w ./-]", "_", name)[:_LONGEST_KEY].split("/")
     return "/".join(re.sub(r"^\.{1,2}$|^\.\.", "_", part) or "_" for part in parts)

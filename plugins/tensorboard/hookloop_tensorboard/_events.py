@@ -14,6 +14,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 from tensorboard.compat.proto.summary_pb2 import Summary
 from tensorboard.summary.writer.record_writer import RecordWriter
@@ -56,7 +57,7 @@ class EventFile:
         self._record(step=step, summary=Summary(value=values))
 
     def write_once(self, step: int, scalars: Mapping[str, float]) -> None:
-        """For what follows a step, and so may have been written after the checkpoint of that step."""
+        """Write an evaluation or an epoch, unless a start that was killed has written it already."""
         if not scalars:
             return
         if not self._opened:
@@ -68,26 +69,25 @@ class EventFile:
 
     def flush(self) -> None:
         if self._writer:
-            with self._expendable():
+            with self._forgiving():
                 self._writer.flush()
 
     def close(self) -> None:
         if self._writer:
-            with self._expendable():
+            with self._forgiving():
                 self._writer.close()
         self._writer, self._opened, self._written = None, False, set()
 
     def _record(self, **fields: Any) -> None:
         if self._writer:
-            with self._expendable():
+            with self._forgiving():
                 self._writer.write(Event(wall_time=time.time(), **fields).SerializeToString())
         if (now := time.monotonic()) >= self._flush_at:
             self._flush_at = now + _FLUSH_SECONDS
             self.flush()
 
     def _read_back(self) -> set[tuple[int, str]]:
-        from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
-
+        """The latest step of each tag in the folder's files."""
         self.flush()
         reader = EventAccumulator(str(self._folder), size_guidance={"scalars": 0}).Reload()
         return {(kept[-1].step, tag) for tag in reader.Tags()["scalars"] if (kept := reader.Scalars(tag))}
@@ -96,7 +96,8 @@ class EventFile:
         return list(self._folder.glob(f"{_PREFIX}*"))
 
     @contextmanager
-    def _expendable(self) -> Iterator[None]:
+    def _forgiving(self) -> Iterator[None]:
+        """A failed write ends the curves with a warning, and not the training."""
         try:
             yield
         except OSError as error:

@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from importlib.util import find_spec
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, ClassVar
 
 from hookloop import EngineError, Event, Run, hookimpl
 
@@ -25,9 +25,11 @@ class TensorBoard:
     """Writes the metrics of steps, evaluations and epochs as TensorBoard scalars."""
 
     name: ClassVar[str] = "tensorboard"
+    tracker: ClassVar[bool] = True
 
     log_dir: str | Path | None = field(
-        default=None, metadata={"help": "Where to write; by default, tensorboard/ in the run directory."}
+        default=None,
+        metadata={"help": "Where to write; by default, tensorboard/ in the run directory.", "per_run": True},
     )
     every: int = field(
         default=1, metadata={"help": "Write one window in so many. Evaluations are all written."}
@@ -48,20 +50,20 @@ class TensorBoard:
             command = f"{shlex.quote(sys.executable)} -m pip install tensorboard"
             raise EngineError(f"the plugin tensorboard needs TensorBoard; install it with: {command}")
         folder = self.log_dir or (run.run_dir and run.run_dir / "tensorboard")
-        self._file, self._warned, self._windows = None, False, 0
-        if run.rank != 0:
-            run.decline(self.report)
-        elif folder:
-            from ._events import EventFile
+        self._file, self._windows = None, 0
+        if folder and run.rank == 0:
+            from ._events import EventFile  # noqa: PLC0415 (tensorboard is an optional dependency)
 
             self._file = EventFile(Path(folder).expanduser().absolute())
 
     @hookimpl
+    def pre_train(self, run: Run) -> None:
+        if not self._file and run.rank == 0:
+            log.warning("tensorboard writes nothing without a run directory or its option log_dir")
+
+    @hookimpl
     def report(self, run: Run, event: Event) -> None:
         if not self._file:
-            if event.mode == "train" and not self._warned:  # evaluating alone has no curves to miss
-                self._warned = True
-                log.warning("tensorboard writes nothing without a run directory or its option log_dir")
             return
         step = run.global_train_step
         if event.kind == "step" and event.mode == "train":
@@ -73,23 +75,17 @@ class TensorBoard:
         elif event.kind == "epoch":  # its evaluation has been written already
             self._file.write_once(step, _under(event.metrics, ["train"]))
         elif event.kind == "eval":  # `Engine.evaluate` has plain keys, and no place on the curves
-            sets = run.recipe.eval_data
-            self._file.write_once(
-                step, _under(event.metrics, list(sets) if isinstance(sets, Mapping) else ["dev"])
-            )
+            self._file.write_once(step, _under(event.metrics, list(run.eval_sets)))
         elif event.kind == "end" and event.mode == "train":
             self._file.close()
 
-    def state_dict(self) -> dict[str, Any]:
-        """Nothing is saved, but the steps before a checkpoint will not come again if the process dies."""
+    @hookimpl
+    def post_save(self) -> None:
         if self._file:
-            self._file.flush()
-        return {}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        pass
+            self._file.flush()  # the steps before a checkpoint will not come again if the process dies
 
 
 def _under(metrics: Mapping[str, float], names: list[str]) -> dict[str, float]:
+    """The metrics of the data with these names."""
     prefixes = tuple(f"{name}/" for name in names)
     return {key: value for key, value in metrics.items() if key.startswith(prefixes)}

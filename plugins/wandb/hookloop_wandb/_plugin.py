@@ -28,9 +28,12 @@ class Wandb:
     """Sends a run's settings and metrics to Weights & Biases."""
 
     name: ClassVar[str] = "wandb"
+    tracker: ClassVar[bool] = True
 
     project: str | None = field(default=None, metadata={"help": "By default, W&B's own choice."})
-    run_name: str | None = field(default=None, metadata={"help": "By default, the run directory's name."})
+    run_name: str | None = field(
+        default=None, metadata={"help": "By default, the run directory's name.", "per_run": True}
+    )
     mode: Literal["online", "offline", "disabled"] | None = field(
         default=None, metadata={"help": "By default, W&B's own setting."}
     )
@@ -65,7 +68,7 @@ class Wandb:
     def report(self, run: Run, event: Event) -> None:
         if event.kind == "end" and event.mode == "train":
             self._finish(event.outcome)
-        elif (metrics := self._chosen(run, event)) and not self._failed:
+        elif (metrics := self._chosen(run, event)) and (self._tracked or not self._failed):
             with self._forgiving():
                 tracked = self._tracked or self._start(run)
                 tracked.log({**metrics, _AXIS: run.global_train_step}, step=self._rows, commit=True)
@@ -73,29 +76,34 @@ class Wandb:
 
     @hookimpl
     def post_save(self, path: Path) -> None:
-        if self._tracked and not self._failed:
+        if self._tracked:
             with self._forgiving():
                 self._tracked.summary["checkpoint"] = str(path)
                 if self.upload:
                     self._tracked.log_artifact(path, name=f"checkpoint-{self._id}", type="model")
 
     def _chosen(self, run: Run, event: Event) -> Mapping[str, float]:
+        """The event's metrics that are to be sent."""
         if event.kind == "step" and event.mode == "train":
             self._windows += 1
-            return event.metrics if (self._windows - 1) % self.every == 0 and not self._failed else {}
+            return event.metrics if (self._windows - 1) % self.every == 0 else {}
         if event.kind == "epoch":  # its evaluation has been sent already
             return {
                 key: value for key, value in event.metrics.items() if key.split("/")[0] in ("epoch", "train")
             }
         if event.kind == "eval":  # `Engine.evaluate` has plain keys, and no place on the curves
-            sets = run.recipe.eval_data
-            prefixes = tuple(f"{name}/" for name in (sets if isinstance(sets, Mapping) else ["dev"]))
+            prefixes = tuple(f"{name}/" for name in run.eval_sets)
             return {key: value for key, value in event.metrics.items() if key.startswith(prefixes)}
         return {}
 
     def _start(self, run: Run) -> wandb.Run:
-        import wandb
+        import wandb  # noqa: PLC0415 (an optional dependency)
 
+        settings = run.settings
+        # W&B's metadata has the command line, which a secret may be on, as it may be in the code.
+        private: dict[str, Any] = (
+            {"x_disable_meta": True, "save_code": False} if "<secret>" in str(settings) else {}
+        )
         self._tracked = tracked = wandb.init(
             project=self.project,
             name=self.run_name or (run.run_dir.name if run.run_dir else None),
@@ -104,11 +112,11 @@ class Wandb:
             dir=run.run_dir,
             mode=self.mode,
             reinit="create_new",  # a program's own `wandb.run` is left alone
-            settings=wandb.Settings(console="off", silent=True, finish_timeout=_FINISH_SECONDS),
+            settings=wandb.Settings(console="off", silent=True, finish_timeout=_FINISH_SECONDS, **private),
         )
         # After a crash the server has more rows than the checkpoint knows of, and would drop ours.
         self._id, self._rows = tracked.id, max(self._rows, tracked.step)
-        tracked.config.update(run.settings, allow_val_change=True)  # type: ignore[no-untyped-call]
+        tracked.config.update(settings, allow_val_change=True)  # type: ignore[no-untyped-call]
         tracked.define_metric("*", step_metric=_AXIS)
         if run.recipe.monitor:
             tracked.define_metric(run.recipe.monitor, step_metric=_AXIS, summary=run.recipe.monitor_mode)
@@ -126,6 +134,7 @@ class Wandb:
 
     @contextmanager
     def _forgiving(self) -> Iterator[None]:
+        """Turn the first failure of a start into a warning, and pass over the later ones."""
         try:
             yield
         except Exception as error:
