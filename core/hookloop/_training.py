@@ -36,6 +36,9 @@ class Training:
         self._paused_modes: dict[nn.Module, bool] | None = None
         """Each module's mode in training, while the caller of `Engine.steps` has the model."""
 
+    def __del__(self) -> None:
+        self._parts.loop.source.close()
+
     @property
     def done(self) -> bool:
         self._parts.edits.take_up(self._run)

@@ -182,6 +182,10 @@ class BatchSource:
         else:
             self.pause()
 
+    def close(self) -> None:
+        """Drop a pass that a stop has kept. The garbage collector would wait 5 s for each of its workers."""
+        self._share = None
+
     def _must_let_go(self) -> bool:
         """A pass that may have workers is kept only for a stop. Others may change a state unnoticed."""
         if hasattr(self._data, "set_data_context"):
