@@ -97,14 +97,13 @@ class SeveralRanks(Strategy):
         buffers = [getattr(*slot, None) for slot in self._buffers]
         shapes = [None if buffer is None else buffer.shape for buffer in buffers]
         layout = hash(tuple(-1 if each is None else each for each in shapes))
-        own = (dict(reading.sums), reading.norm, reading.log), self._unused, layout
-        readings, unused, layouts = zip(*self._ranks.gather(own), strict=True)
+        readings, unused, layouts = zip(*self._ranks.gather((reading, self._unused, layout)), strict=True)
         if len(set(layouts)) > 1:  # a state that the model carries from batch to batch, say
             same = [len(set(each)) == 1 for each in zip(*self._ranks.gather(shapes), strict=True)]
             buffers = list(itertools.compress(buffers, same))
         self._shared = [buffer for buffer in buffers if buffer is not None]
         self._unused = sorted(set.intersection(*map(set, unused)))
-        return [Reading(*each) for each in readings]
+        return list(readings)
 
     def sync_buffers(self) -> None:
         shared, self._shared = self._shared, []

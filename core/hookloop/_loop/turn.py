@@ -140,18 +140,17 @@ class Turn:
         if count is not None and not self._is_exact and self._divisor is not None:
             self._gradients.divide(_nonzero(count) / self._divisor)
 
-    def read(self, *, norm: bool) -> Reading:
+    def read(self, *, norm: bool) -> None:
         """Make the turn's one read from the device: sums, logged values, vetoes and the gradients' norm."""
-        log = self.log
         if norm:
-            log.grad_norm()
-        log.take(self.sums.fetch(log.numbers()))
-        return Reading(self.sums, log.norm, log.summary())
+            self.log.grad_norm()
+        self.log.take(self.sums.fetch(self.log.numbers()))
+
+    def reading(self) -> Reading:
+        return Reading(dict(self.sums), self.log.norm, self.log.summary())
 
     def merge(self, readings: list[Reading]) -> None:
         """Take on the sums, the vetoes and the norm of all ranks."""
-        if len(readings) == 1:
-            return
         sums, norms, logs = zip(*readings, strict=True)
         self.sums = Sums()
         for part in sums:

@@ -85,7 +85,9 @@ class Update:
         if turn.has_gradients:
             self._transform(self.hooks.transforms_before_check, window)  # UNSCALE, INSPECT
         if self.nonfinite.enabled or self.run.world_size > 1:
-            turn.merge(self.strategy.agree(turn.read(norm=self.nonfinite.enabled)))
+            turn.read(norm=self.nonfinite.enabled)
+        if self.run.world_size > 1:
+            turn.merge(self.strategy.agree(turn.reading()))
         self.schedule.before_update(window.last_step, self.gradients.optimizers[0])
         if turn.is_empty:
             return None

@@ -253,7 +253,7 @@ def test_saving_is_no_wait_for_data(tmp_path, lines):
 @pytest.mark.parametrize(("level", "reads"), [(logging.WARNING, 0), (logging.INFO, 1)])
 def test_it_reads_the_device_only_for_a_line(level, reads, caplog, capsys, monkeypatch):
     caplog.set_level(level, "hookloop")
-    calls, tolist = [], torch.Tensor.tolist
+    calls, item = [], torch.Tensor.item
 
     def step(model, batch):
         return Mean(model(batch), 1)  # a bare scalar on the CPU is read at once
@@ -265,7 +265,7 @@ def test_it_reads_the_device_only_for_a_line(level, reads, caplog, capsys, monke
         def pre_step(self):
             self.before_last_window = len(calls)
 
-    monkeypatch.setattr(torch.Tensor, "tolist", lambda self: calls.append(self) or tolist(self))
+    monkeypatch.setattr(torch.Tensor, "item", lambda self: calls.append(self) or item(self))
     engine(
         [0] * 20, Progress(clock=Clock(), interval=1000), count := Count(), on_nonfinite="ignore", step=step
     ).train()
