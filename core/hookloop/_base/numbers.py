@@ -20,21 +20,20 @@ _PLAIN = (float, int)  # `isinstance` is slow to say that something is no tensor
 
 def read(values: list[Any]) -> list[Any]:
     """The values with each scalar tensor as a Python number, in one read from the device."""
-    numbers, places = values.copy(), []
+    places, tensors, kinds = [], [], set()
     for place, value in enumerate(values):
         if type(value) not in _PLAIN and isinstance(value, Tensor):
-            if value.is_cpu:  # there is nothing to wait for, and `stack` would cost more
-                numbers[place] = value.item()
-            else:
-                places.append(place)
-    if not places:
-        return numbers
-    tensors = [values[place] for place in places]
-    if (
-        len({tensor.dtype for tensor in tensors}) > 1
-    ):  # `stack` would round a count to a bfloat16 loss's dtype
-        tensors = [tensor.to(_widest(tensor.device)) for tensor in tensors]
-    for place, number in zip(places, torch.stack(tensors).tolist(), strict=True):
+            places.append(place)
+            tensors.append(value)
+            kinds.add((value.dtype, value.is_cpu))
+    if not tensors:
+        return values
+    if len(kinds) > 1:  # left to itself, `stack` would round a count to the dtype of a bfloat16 loss
+        device = next((tensor.device for tensor in tensors if not tensor.is_cpu), tensors[0].device)
+        tensors = [tensor.to(_widest(device)).to(device) for tensor in tensors]
+    numbers = values.copy()
+    found = [tensors[0].item()] if len(tensors) == 1 else torch.stack(tensors).tolist()
+    for place, number in zip(places, found, strict=True):
         numbers[place] = number
     return numbers
 

@@ -63,8 +63,8 @@ def distance(found: dict[str, Tensor], reference: dict[str, Tensor]) -> float:
 class Bench:
     """Measures a recipe's loss and gradient on chosen batches, and leaves the recipe as it was."""
 
-    def __init__(self, recipe: Recipe, device: str | None, seed: int) -> None:
-        self.recipe, self._device, self._seed = recipe, device, seed
+    def __init__(self, recipe: Recipe, device: str | None, seed: int, without: Sequence[str] = ()) -> None:
+        self.recipe, self._device, self._seed, self._without = recipe, device, seed, without
         self.precision = [each.name for each in recipe.plugins if each.name in PRECISION_PLUGINS]
         self._eval_data = first_eval_batches(recipe)  # a plugin may refuse a recipe that has none
         self.turns: list[str] = []
@@ -112,7 +112,11 @@ class Bench:
         recipe = dataclasses.replace(self.recipe, step=_at_the_start(self.recipe.step), **changes)
         with restored(recipe):
             self._reseed()  # a `setup` may make layers
-            yield Engine(recipe, plugins=[added], device=self._device, seed=self._seed)
+            if not low and any(
+                each.requires_grad and each.itemsize == 2 for each in recipe.model.parameters()
+            ):
+                recipe.model.float()
+            yield Engine(recipe, plugins=[added], without=self._without, device=self._device, seed=self._seed)
 
 
 def _hookable(model: nn.Module) -> list[tuple[str, nn.Module]]:

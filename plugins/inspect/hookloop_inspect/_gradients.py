@@ -19,7 +19,7 @@ Question = Callable[[Bench, list[Any]], Finding]
 
 
 def check(job: Job) -> tuple[Finding, Finding]:
-    bench = Bench(build(job), job.device, job.seed)
+    bench = Bench(build(job), job.device, job.seed, job.without)
     torch.set_float32_matmul_precision("highest")  # a GPU would round float32 products to ten bits
     torch.backends.cudnn.allow_tf32 = False
     batches = bench.first_batches(_BATCHES)

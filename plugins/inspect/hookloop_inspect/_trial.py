@@ -95,7 +95,9 @@ def train(job: Job, folder: Path, updates: int, windows: int | None = None) -> R
     warnings.setLevel(logging.WARNING)
     logger.addHandler(warnings)
     try:
-        Engine(recipe, plugins=[notes], device=job.device, run_dir=folder, seed=job.seed).train()
+        Engine(
+            recipe, plugins=[notes], without=job.without, device=job.device, run_dir=folder, seed=job.seed
+        ).train()
     except EngineError as error:  # the folder is about to go, so it is no use to say what was saved there
         error.args = ("\n".join(line for line in str(error).splitlines() if str(folder) not in line),)
         raise
