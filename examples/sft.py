@@ -58,7 +58,8 @@ def recipe(path: str = "", pretrained: str = MODEL, lr: float = 1e-3, max_length
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
     items = [encode(tokenizer, chat, max_length) for chat in chats]
     loader: Any = partial(DataLoader, batch_size=8, collate_fn=DataCollatorForSeq2Seq(tokenizer))
-    model: Any = AutoModelForCausalLM.from_pretrained(pretrained).float()  # on a GPU, add --plugin amp
+    model: Any = AutoModelForCausalLM.from_pretrained(pretrained)
+    model.float()  # it comes in bfloat16, which is slow on most CPUs; on a GPU, add --plugin amp
 
     def export(model: Any, folder: Path) -> None:
         model.merge_and_unload().save_pretrained(folder)

@@ -29,7 +29,7 @@ def adamw(lr: float, weight_decay: float = 0.01, **options: Any) -> Callable[[nn
             parameter.is_floating_point() and has_fused_adamw(parameter.device)
             for parameter in decayed + spared
         )
-        groups = [{"params": decayed}, {"params": spared, "weight_decay": 0.0}]
+        groups: list[dict[str, Any]] = [{"params": decayed}, {"params": spared, "weight_decay": 0.0}]
         groups = [group for group in groups if group["params"]]
         return AdamW(groups, lr, weight_decay=weight_decay, **{"fused": fused or None, **options})
 

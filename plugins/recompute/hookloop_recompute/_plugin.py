@@ -5,7 +5,7 @@ import logging
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from torch.utils.checkpoint import CheckpointError
 
@@ -37,7 +37,7 @@ class Recompute:
 
     def __post_init__(self) -> None:
         if self.blocks is not None:
-            given = self.blocks if isinstance(self.blocks, list | tuple | set) else [self.blocks]
+            given: Any = self.blocks if isinstance(self.blocks, list | tuple | set) else [self.blocks]
             self.blocks = tuple(each.__name__ if isinstance(each, type) else each for each in given)
             if not all(isinstance(each, str) for each in self.blocks):
                 raise TypeError(f"recompute: blocks must be a list of names, not {given!r}")
@@ -46,7 +46,7 @@ class Recompute:
     def setup(self, run: Run) -> None:
         found = dict.fromkeys(find_blocks(run.model, self.blocks).values())
         # A lone activation or dropout in a ModuleList has nothing to save, and may work in place.
-        self._blocks = [block for block in found if self.blocks or list(block.parameters())]
+        self._blocks = [block for block in found if self.blocks or [*block.parameters()]]
         self._backend = run.settings.get("compile.backend")
         if self._blocks and run.rank == 0:
             log.info("recompute: %d blocks run again in backward", len(self._blocks))

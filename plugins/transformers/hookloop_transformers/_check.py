@@ -127,7 +127,7 @@ def _call(run: Run, models: list[nn.Module], batch: dict[str, Any]) -> Outcome:
             stack.enter_context(model.register_forward_hook(keep))
         result = run.recipe.step(run.model, batch)
         turns = list(result) if isinstance(result, Generator) else [("", result)]
-    numbers = {}
+    numbers: dict[str, float] = {}
     for turn, result in turns:
         for key, value in (result if isinstance(result, Mapping) else {"loss": result}).items():
             name = f"{turn}/{key}".lstrip("/")

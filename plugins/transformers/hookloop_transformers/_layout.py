@@ -62,7 +62,7 @@ def find_spans(batch: Any) -> list[Span]:
 
 def last_labelled(batch: Mapping[str, Any]) -> list[int]:
     """For each row, the column after its last label, or 0 if it has none."""
-    labelled = batch[_labels(batch)] != IGNORED
+    labelled: Tensor = batch[_labels(batch)] != IGNORED
     return (labelled * torch.arange(1, labelled.shape[1] + 1, device=labelled.device)).amax(1).tolist()
 
 

@@ -97,18 +97,18 @@ class OwnLosses(TorchFunctionMode):
         if innermost_function_mode() is not self:
             yield
             return
-        self.__exit__(None, None, None)
+        self.__exit__(None, None, None)  # type: ignore[no-untyped-call]
         try:
             yield
         finally:
-            self.__enter__()
+            self.__enter__()  # type: ignore[no-untyped-call]
 
 
 def _labels_counted(scores: Tensor, target: Tensor, options: dict[str, Any]) -> Count:
     """What `cross_entropy` divides by."""
     if target.is_floating_point():  # class probabilities
         return scores.numel() // scores.shape[min(1, scores.ndim - 1)]
-    counted = target != options.get("ignore_index", -100)
+    counted: Tensor = target != options.get("ignore_index", -100)
     if (weight := options.get("weight")) is None:
         return counted.sum()
     total: Tensor = (weight[target * counted].float() * counted).sum()
