@@ -78,6 +78,9 @@ def _replaying(buffers: Buffers, generators: tuple[Any, Any]) -> Iterator[None]:
     _install({slot: buffer.clone() for slot, buffer in buffers.items()}, generators)
     try:
         yield
+    except RuntimeError as error:
+        error.add_note("recompute was running this block again. If it fills a cache, pass use_cache=False.")
+        raise
     finally:
         _install(*present)
 

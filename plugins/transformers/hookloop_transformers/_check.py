@@ -42,9 +42,9 @@ def require_same_numbers(run: Run, models: list[nn.Module], batch: Any, spans: l
     with _leaving_no_trace(run, models) as tolerance:
         with _refusing_errors("in eval mode on three short sequences, so packing cannot be checked"):
             apart = _call(run, models, padded(batch, sample))
-        _require_shifted_labels(run, models, batch, sample[0])
         with _refusing_errors("on a packed batch, which has other rows and no attention_mask"):
             together, after_others = _call(run, models, one_row), _call(run, models, changed)
+        is_shifted = _ignores_first_label(run, models, batch, sample[0])
 
     # Experts round differently when other tokens join their matrix products. Other layers do not.
     has_experts = any("expert" in name for name, _ in run.model.named_parameters())
@@ -57,6 +57,8 @@ def require_same_numbers(run: Run, models: list[nn.Module], batch: Any, spans: l
         expected = torch.cat([row[: span.length] for row, span in zip(alone, sample, strict=False)])
         if _differ(joined[0], expected, 5 * tolerance):
             raise refusal("the model does not number a packed sequence's positions as it does a padded one's")
+    if not is_shifted:
+        raise refusal("the loss does not shift its labels, as a causal language model's does, or is random")
     if not all(map(math.isfinite, apart.numbers.values())):
         return False
     for key, expected_number in apart.numbers.items():
@@ -83,18 +85,17 @@ def _refusing_errors(where: str) -> Iterator[None]:
         raise refusal(f"the step fails {where}: {error!r}") from error
 
 
-def _require_shifted_labels(run: Run, models: list[nn.Module], batch: Any, span: Span) -> None:
-    """Packing drops each sequence's first label. Only a loss that shifts its labels does not miss it."""
+def _ignores_first_label(run: Run, models: list[nn.Module], batch: Any, span: Span) -> bool:
+    """Whether the loss ignores a sequence's first label, which packing drops."""
     if batch.get("shift_labels") is not None:
-        return
+        return True
     losses = []
     for label in IGNORED, int(batch["labels"][span.row, span.start + span.length - 1]):
         two_tokens = padded(batch, [Span(span.row, span.start, 2)])
         two_tokens["labels"][0, 0], two_tokens["labels"][0, 1] = label, IGNORED
         with suppress(Exception):  # a step need not work without labels
             losses.append(_call(run, models, two_tokens).numbers.get("loss", 0.0))
-    if len(losses) == 2 and not np.isclose(losses[0], losses[1], equal_nan=True):
-        raise refusal("the loss does not shift its labels, as a causal language model's does, or is random")
+    return len(losses) < 2 or bool(np.isclose(losses[0], losses[1], equal_nan=True))
 
 
 def _sample(batch: Any, spans: list[Span]) -> list[Span]:

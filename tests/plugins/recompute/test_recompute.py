@@ -141,4 +141,4 @@ def test_blocks_that_are_not_found_are_reported(caplog):
 
 @pytest.mark.slow
 def test_it_conforms():
-    check_plugin(Recompute(nn.Linear), observer=True)
+    assert check_plugin(Recompute(nn.Linear), observer=True) == {}

@@ -10,9 +10,18 @@ from torch.nn.functional import cross_entropy
 from hookloop import Engine, EngineError, Mean, Recipe
 from hookloop.data import Batches
 from hookloop_microbatch import Microbatch
+from hookloop_recompute import Recompute
 from hookloop_transformers._layout import Span, cheapest_rows
 from kit import Interrupt, assert_same_weights
-from pretrained import assert_like_one_batch, engine_for, model_of, own_loss, text
+from pretrained import (
+    assert_like_one_batch,
+    assert_same_update,
+    by_hand,
+    engine_for,
+    model_of,
+    own_loss,
+    text,
+)
 
 LENGTHS = [40, 3, 20, 9, 5, 2, 30, 11]
 BATCH = text(LENGTHS)
@@ -87,6 +96,22 @@ def test_microbatch_cuts_only_to_fit(limit, calls):
     shapes = calls_of(model := model_of())
     assert_like_one_batch(model, BATCH, [BATCH], "pack", Microbatch(overhead=1, max_frames=limit))
     assert len(shapes[1:]) == calls and sum(shape.numel() for shape in shapes[1:]) <= 150
+
+
+def test_a_packed_batch_that_runs_out_of_memory_is_cut():
+    def step(model, batch):
+        if batch["input_ids"].numel() > 100:
+            raise torch.OutOfMemoryError("a made-up lack of memory")
+        return model(**batch)
+
+    start, (_, reference) = model_of(), by_hand(model := model_of(), BATCH)
+    engine_for(model, [BATCH], "pack", "microbatch", step=step).train()
+    assert_same_update(model, reference, start)
+
+
+@pytest.mark.parametrize("blocks", [None, "model"], ids=["layers", "the whole backbone"])
+def test_a_replay_keeps_the_sequences_apart_too(blocks):
+    assert_like_one_batch(model_of(), BATCH, [BATCH], "pack", Recompute(blocks))
 
 
 def test_forward_gets_the_padded_batch():

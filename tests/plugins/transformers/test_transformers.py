@@ -124,6 +124,16 @@ def test_a_routers_loss_is_weighed_with_the_tokens():
     assert engine_for(model, data).evaluate(data)["loss"] == pytest.approx((3 * first + 19 * rest) / 22)
 
 
+def test_a_subclass_with_class_weights_counts_those():
+    class Weighted(transformers.BertForTokenClassification):
+        def forward(self, labels, **inputs):
+            logits = super().forward(**inputs).logits
+            return {"loss": nn.CrossEntropyLoss(torch.arange(32.0))(logits.mT, labels)}
+
+    config = model_of("bert", "TokenClassification", num_labels=32).config
+    assert_like_one_batch(Weighted(config), TEXT, split(TEXT))
+
+
 def test_a_batch_without_labels_is_left_out():
     empty = TEXT | {"labels": torch.full_like(TEXT["labels"], -100)}
     assert_like_one_batch(model_of(), TEXT, [empty, TEXT])
@@ -167,7 +177,7 @@ def test_on_two_ranks_with_replicas_and_with_shards():
     job = Path(__file__).with_name("ranks_job.py")
     done = subprocess.run([*launch, job], capture_output=True, text=True, timeout=200)
     assert done.returncode == 0, done.stderr[-4000:]
-    assert done.stdout.count("agrees") == 2 * 6
+    assert done.stdout.count("agrees") == 2 * 7
 
 
 def modes_in_training(model, watched, step=own_loss, *plugins):
@@ -236,4 +246,4 @@ def test_a_missing_library_names_the_extra(name, monkeypatch):
 
 @pytest.mark.slow
 def test_the_plugins_conform():
-    check_plugin("transformers", beside=["pack"])
+    assert check_plugin("transformers", beside=["pack"]) == {}
