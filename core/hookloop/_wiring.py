@@ -22,7 +22,6 @@ from ._base.device import as_current, choose_device
 from ._base.layout import Layout
 from ._base.placement import move_modules
 from ._base.ranks import Ranks, is_distributed
-from ._distributed import process_group, replicas, sharded
 from ._feed.batch_source import BatchSource
 from ._feed.feed import Feed
 from ._feed.rng_state import RngState
@@ -230,6 +229,8 @@ def join_ranks(device: torch.device) -> Ranks:
     """The ranks of this job, of which there is one unless torchrun has started it."""
     if not is_distributed():
         return Ranks()
+    from ._distributed import process_group  # noqa: PLC0415 (torch.distributed is optional)
+
     return process_group.join(device)
 
 
@@ -237,6 +238,8 @@ def _make_strategy(run: Run, ranks: Ranks) -> tuple[Strategy, Gradients]:
     gradients = Gradients(run)
     if ranks.world_size == 1:
         return Strategy(), gradients
+    from ._distributed import process_group, replicas, sharded  # noqa: PLC0415
+
     assert isinstance(ranks, process_group.ProcessGroup)
     if not ranks.sharding:
         return replicas.Replicas(run, ranks, gradients), gradients

@@ -11,12 +11,12 @@ from .._base.errors import EngineError, require_int, suggest
 
 @dataclass(frozen=True)
 class Checkpoints:
-    """When to save, besides each epoch's end and a stop, and what to keep."""
+    """When to save a checkpoint, besides at each epoch's end and at a stop, and which ones to keep."""
 
     every: int | None = None
-    """Windows between two saves."""
+    """Save after every so many windows."""
     minutes: float | None = 10
-    """Time between two saves."""
+    """Save when so many minutes have passed since the last save."""
     keep_last: int = 2
     keep_best: int = 1
     keep_epochs: Sequence[int] = ()

@@ -8,7 +8,7 @@ from pathlib import Path
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """Yields a path to write beside the target. Then it is synced and renamed, or else removed."""
+    """Yield a temporary path beside `path`, which replaces it at the end unless the block has raised."""
     path = Path(path)
     temporary = path.with_name(f".{path.name}.{os.getpid()}.tmp")
     try:
@@ -30,6 +30,6 @@ def sync(path: Path) -> None:
 
 
 def remove_leftovers(folder: Path) -> None:
-    """What a killed process was writing. Only for whoever holds the folder's lock."""
+    """Remove the temporary files of a process that was killed. The caller must hold the folder's lock."""
     for path in folder.glob(".*.tmp"):
         path.unlink(missing_ok=True)

@@ -11,8 +11,10 @@ from .torch_private import persistent_buffers
 
 
 class Layout(NamedTuple):
+    """A model's modules and tensors by name, and its optimizers' groups."""
+
     modules: dict[str, str]
-    """Each one's class."""
+    """The name of each module's class."""
     modes: dict[str, bool]
     tensors: dict[str, dict[str, Any]]
     requires_grad: dict[str, bool]

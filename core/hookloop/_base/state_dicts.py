@@ -31,6 +31,7 @@ def plain_key(model: nn.Module, key: str) -> str:
 
 
 def plain_state(model: nn.Module) -> dict[str, Any]:
+    """The model's state dict under its plain keys."""
     return _renamed(model.state_dict(), lambda key: plain_key(model, key))
 
 
@@ -56,7 +57,7 @@ def _renamed(state: dict[str, Any], rename: Any) -> dict[str, Any]:
 
 
 def misfits(own: dict[str, Any], state: dict[str, Any]) -> list[str]:
-    """The entries of both whose shapes differ."""
+    """A phrase for each tensor whose shape in `state` is not the one in `own`."""
     tensors = [key for key in own if isinstance(own[key], Tensor) and isinstance(state.get(key), Tensor)]
     return [
         f"{key} is {list(state[key].shape)} and the model's {list(own[key].shape)}"
@@ -66,7 +67,7 @@ def misfits(own: dict[str, Any], state: dict[str, Any]) -> list[str]:
 
 
 def identity(tensor: Tensor) -> object:
-    """Equal for tied weights."""
+    """A key that is equal for two tensors if they are tied: the same view of the same memory."""
     if tensor.layout != torch.strided or tensor.is_nested:
         return id(tensor)
     return tensor.untyped_storage(), tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype
@@ -75,7 +76,7 @@ def identity(tensor: Tensor) -> object:
 def on_cpu(state: dict[str, Any], *, independent: bool = False) -> dict[str, Any]:
     """The state with its tensors on the CPU, where any machine can load them. Tied weights stay tied.
 
-    With `independent`, what was there already is copied too.
+    With `independent`, tensors that are on the CPU already are copied too.
     """
     copies: dict[object, Tensor] = {}
 

@@ -11,12 +11,18 @@ from .shards import is_sharded
 
 
 def why_unsafe(value: Any) -> str | None:
-    """None if it would. Torch's own loader decides, on a copy without the tensors' data."""
-    buffer = io.BytesIO()
+    """Why `value` would not load, or None. Torch's own loader decides, on a copy without tensors."""
+    buffer, tried = io.BytesIO(), {torch.Tensor}
+
+    def sample(tensor: torch.Tensor) -> torch.Tensor | None:
+        """One tensor of each subclass stands for all, since a quantized model may be large."""
+        if type(tensor) in tried or is_sharded(tensor):
+            return None
+        tried.add(type(tensor))
+        return tensor
+
     try:
-        torch.save(
-            map_tensors(lambda t: None if type(t) is torch.Tensor or is_sharded(t) else t, value), buffer
-        )
+        torch.save(map_tensors(sample, value), buffer)
         buffer.seek(0)
         torch.load(buffer, weights_only=True)
     except Exception as error:

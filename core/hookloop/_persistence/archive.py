@@ -92,7 +92,12 @@ def _read(path: Path, lazily: bool, verify: bool, opened: BinaryIO | None) -> An
             raise EngineError(f"cannot read {path}: {cause.strerror}; mend that and start again") from cause
         if is_out_of_memory(error):
             raise EngineError(f"cannot read {path}: there is not enough memory") from error
-        raise (EngineError if verified else DamagedError)(f"{path} is unusable: {reason(error)}") from error
+        if not verified:
+            raise DamagedError(f"{path} is unusable: {reason(error)}") from error
+        raise EngineError(  # such as a quantized weight, whose package tells torch that it is safe
+            f"{path} is intact, but {reason(error)}. Import the package that defines that first; "
+            "engine export does so if it is given --recipe RUN_DIR"
+        ) from error
 
 
 def _verify(file: BinaryIO) -> bool:

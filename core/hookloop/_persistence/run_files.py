@@ -82,6 +82,8 @@ class _Placeholder:
 
     def __setstate__(self, state: Any) -> None: ...
 
+    def __setitem__(self, key: Any, value: Any) -> None: ...
+
 
 class _PlainUnpickler(pickle.Unpickler):
     """Imports nothing, so a file cannot run code."""

@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 
 from .._base.containers import listing
 from .._base.errors import EngineError
+from . import checkpoints
 from .run_files import list_checkpoints, newest_outline, read_outline
 
 log = logging.getLogger("hookloop")
@@ -31,11 +32,11 @@ def select(run_dir: Path, choice: str) -> list[Path]:
         raise EngineError(
             f"there is no checkpoint {choice!r}; give last, best, epoch:N, last:N, best:N or a file"
         )
-    state = newest_outline(run_dir)
-    if not (paths := list_checkpoints(run_dir)):
-        raise EngineError(f"there is no checkpoint in {run_dir}")
-    if not state:  # reading the newest in full will say why
-        return [paths[max(paths)]]
+    paths = list_checkpoints(run_dir)
+    if not (state := read_outline(paths[max(paths)]) if paths else {}):
+        if (found := checkpoints.newest(run_dir, lazily=True)) is None:  # this says what is wrong with a file
+            raise EngineError(f"there is no checkpoint in {run_dir}")
+        state = found[1]
     if "directory" not in state:
         raise EngineError(f"the newest checkpoint in {run_dir} does not list the others; name a file")
     kept = [step for step in paths if step <= state["counters"]["global_train_step"]]

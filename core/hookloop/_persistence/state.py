@@ -181,10 +181,15 @@ def _fill(parameters: list[Tensor], values: list[Tensor]) -> None:
 
 
 def _same(scored: Any, trained: Any) -> bool:
+    """Whether an entry of the scored state dict equals the trained one, and so need not be saved twice."""
     if isinstance(scored, Rows):
         scored, trained = scored.values, local_shard(trained)[0]
     if not isinstance(scored, Tensor) or not isinstance(trained, Tensor):
         return not isinstance(scored, Tensor)  # a module's extra state is no weight
+    if type(scored) is type(trained) and hasattr(scored, "__tensor_flatten__"):  # a quantized weight
+        return all(
+            _same(getattr(scored, each), getattr(trained, each)) for each in scored.__tensor_flatten__()[0]
+        )
     return not scored.is_sparse and scored.dtype == trained.dtype and scored.equal(trained.cpu())
 
 

@@ -52,9 +52,17 @@ class Freeze:
             raise EngineError(f"freeze.modules is {self.modules!r}, which leaves no parameter to train")
         # Frozen from the start, so that `checkpoints.frozen=false` leaves them out until they thaw.
         self._set_frozen(True)
+        self._arrived_in_eval_mode = not run.model.training
 
     @hookimpl
     def pre_train(self, run: Run) -> None:
+        if self._arrived_in_eval_mode and not run.global_train_step:
+            # The engine has left the frozen parts in eval mode, and they would thaw in it.
+            own = set(self._parameters)
+            for module in run.model.modules():
+                inside = set(module.parameters())
+                if not own.isdisjoint(inside) and not any(each.requires_grad for each in inside):
+                    module.train()
         # `run.epoch` may be over already. If it has thawed them, the checkpoint has brought that back.
         has_thawed = bool(self._parameters) and all(each.requires_grad for each in self._parameters)
         self._set_frozen(self._is_frozen_in(run, run.epoch + has_thawed))

@@ -1,5 +1,6 @@
 """`engine run` and `engine plugins`, and what other packages build on."""
 
+import json
 import os
 import re
 import shutil
@@ -7,6 +8,7 @@ import subprocess
 import sys
 import tomllib
 from pathlib import Path
+from unittest import mock
 
 import click
 import pytest
@@ -15,7 +17,8 @@ from click.testing import CliRunner
 
 from command import checkpoints, engine, json_lines, refusal, saved_step, weights, write_recipe
 from hookloop import Engine
-from hookloop.cli import job_options
+from hookloop._plugins import registry
+from hookloop.cli import job_options, main
 from kit import assert_same_weights
 
 STOPS = """
@@ -432,3 +435,50 @@ def test_a_terminal_gets_the_live_bar_unless_told_otherwise(flags, live, monkeyp
 
     monkeypatch.setattr(sys, "path", list(sys.path))
     assert CliRunner().invoke(show, [str(write_recipe(".")), *flags]).stdout == f"{live}\n"
+
+
+def test_a_given_seed_reaches_the_recipes_own_and_is_kept():
+    recipe = write_recipe(".", "def recipe(seed: int = 42):\n    print(seed)\n    return base()")
+
+    def seeds(*flags):
+        own = int(engine("run", *flags).stdout)
+        (settings,) = (run["settings"] for run in json.loads(engine("runs", "run", "--json").stdout))
+        return own, settings["seed"], settings.get("recipe.seed")
+
+    assert seeds(recipe, "--run-dir=run") == (42, 0, 42)
+    assert seeds("run", "--set=epochs=3") == (42, 0, 42)
+    assert seeds("run", "--set=epochs=4", "--seed=3") == (3, 3, None)
+    assert seeds("run", "--set=epochs=5") == (3, 3, None)
+    assert seeds("run", "--set=epochs=6", "--seed=4", "--set=seed=5") == (5, 4, 5)
+
+
+def test_trace_has_rows_for_the_engines_own_work():
+    recipe = write_recipe(".", "def recipe(): return base(score=lambda rows: {'rows': len(rows)})")
+    rows = dict(re.findall(r"(?m)^([a-z ]+?) +\(\w+\) +(\d+) ", engine("run", recipe, "--trace").stderr))
+    assert [rows[place] for place in ("evaluation", "scoring", "saving")] == ["2"] * 3
+    assert int(rows["loading data"]) >= 10
+
+
+def test_a_plugin_that_the_models_package_brings_can_be_set_and_turned_off(install):
+    code = "import dataclasses, torch\nclass Layer(torch.nn.Linear): ...\n"
+    code += "@dataclasses.dataclass\nclass Guide:\n    name = 'guide'\n    level: int = 1"
+    install("zoo", code, "[hookloop]\nguide = zoo:Guide\n[hookloop.models]\nzoo = zoo:Guide")
+    recipe = write_recipe(".", "import zoo\ndef recipe(): return base(model=zoo.Layer(3, 3))")
+
+    def level(*flags):
+        log = engine("run", *flags).stderr
+        return json_lines("run/starts.jsonl")[-2]["settings"].get("guide.level"), log.count("guide is on")
+
+    with mock.patch.object(registry, "_model_plugins", registry._model_plugins.__wrapped__):
+        assert level(recipe, "--run-dir=run", "--set=guide.level=2") == (2, 1)
+        assert level("run", "--set=epochs=3") == (2, 1)
+        assert level("run", "--set=epochs=4", "--no-plugin=guide") == (None, 0)
+        assert level("run", "--set=epochs=5") == (None, 0)
+        assert "guide" not in engine("eval", "run").stderr
+
+
+def test_only_two_files_of_the_command_import_the_cores_private_modules():
+    folder = Path(sys.modules[main.callback.__module__].__file__).parent
+    private = re.compile(r"from \.\._|from \.\. import .*\b_|hookloop\._(?!demo)")
+    importing = {path.name for path in folder.glob("*.py") if private.search(path.read_text("utf-8"))}
+    assert importing == {"_core.py", "_core_torch.py"}

@@ -2,7 +2,9 @@
 
 import json
 import os
+import re
 import resource
+import shutil
 import tracemalloc
 import zipfile
 from pathlib import Path
@@ -252,3 +254,92 @@ def test_an_average_without_its_frozen_weights_exports_what_from_pretrained_load
     assert_same_weights(model, torch.load("model.pt"))
     expected = scores("run", "--checkpoint", "last:2")["dev/loss"]
     assert model(ids, labels=ids).loss.item() == pytest.approx(expected) != scores("run")["dev/loss"]
+
+
+COUNTING = """
+def recipe(files: list[str] = ["model.bin"]):
+    \"""The bias counts the epochs, and dev/loss is lowest after the second.\"""
+    model = nn.Linear(1, 1)
+    nn.init.zeros_(model.bias)
+    return Recipe(
+        model=model,
+        step=lambda model, batch: -model.bias.sum() if model.training else (model.bias.sum() - 2).abs(),
+        forward=lambda model, batch: {"text": [f"{batch} {model.bias.item():g}"]},
+        score=lambda rows, name: {f"rows of {len(name)}": len(rows)},
+        export=lambda model, path: [(path / name).write_text("new") for name in files],
+        optimizer=torch.optim.SGD(model.parameters(), 1),
+        train_data=[0],
+        eval_data=[0],
+        test_data={"é" * 200: [1, 2], "metrics": [3]},
+        epochs=4,
+    )
+"""
+
+
+def exported(*flags):
+    engine("export", "run", "--out", "out.pt", *flags)
+    return torch.load("out.pt")["bias"].item()
+
+
+def test_a_run_that_a_plugin_has_finished_ships_its_best_and_the_log_says_which():
+    trained(COUNTING, "--plugin=earlystop", "--set=earlystop.patience=2", "--set=epochs=9")
+    assert (exported(), exported("--checkpoint=last"), scores("run")["dev/loss"]) == (2, 4, 0)
+    assert re.search("taking checkpoint best .* epoch 2", engine("forward", "run", "--out=hyp.txt").stderr)
+    checkpoints("run")[0].unlink()
+    log = engine("eval", "run").stderr
+    assert "was 0 at step 2 (epoch 2), and its checkpoint is gone" in log and "taking checkpoint last" in log
+
+
+def test_no_plugin_gives_the_weights_without_that_plugin_and_no_other():
+    trained(COUNTING, "--plugin=ema", "--plugin=earlystop", "--set=checkpoints.keep_epochs=4")
+    average = exported()
+    assert average < 4 and exported("--no-plugin=earlystop") == exported("--set=ema.decay=0.5") == average
+    assert exported("--no-plugin=ema") == exported("--no-plugin=ema", "--set=epochs=4") == 4
+    assert exported("--no-plugin=ema", "--checkpoint=last:2") == 3.5
+    assert scores("run", "--no-plugin=ema")["dev/loss"] == 2
+    engine("run", "run", "--no-plugin=ema", "--set=epochs=5")
+    assert scores("run", "--checkpoint=epoch:4")["dev/loss"] == pytest.approx(average - 2)
+    for flag in ("--plugin=emma", "--no-plugin=emma", "--set=emma=1"):
+        assert "emma" in refusal("export", "run", "--out=out.pt", flag)
+
+
+def test_eval_scores_several_sets_and_writes_their_rows():
+    trained(COUNTING)
+    found = scores("run", "--data=dev", f"--data={'é' * 200}", "--out=results")
+    assert (found["dev/rows of 3"], found[f"{'é' * 200}/rows of 200"]) == (1, 2)
+    texts = [[row["text"] for row in json_lines(path)] for path in sorted(Path("results").iterdir())]
+    assert texts == [["0 4"], ["1 4", "2 4"]]
+
+
+def test_eval_writes_rows_for_a_recipe_without_a_score():
+    trained()
+    assert scores("run", "--out=results") == scores("run")
+    engine("forward", "run", "--out=all.jsonl")
+    assert json_lines("results/dev.jsonl") == json_lines("all.jsonl")
+
+
+def test_no_output_replaces_a_file_of_any_run():
+    trained(COUNTING)
+    shutil.copytree("run", "other")
+    Path("link").symlink_to("other")
+    before = {path: path.read_bytes() for name in ("run", "other") for path in Path(name).rglob("*.*")}
+    for command in (
+        "export run --out run --set files=config.toml",
+        "export run --out other/checkpoints",
+        "export run --out other/checkpoints/step-0000000009.pt",
+        "forward run --out link/log.txt",
+        "forward run --out run/rows/dev.jsonl",
+        "eval run --data metrics --out other",
+    ):
+        assert "own files" in refusal(*command.split())
+    assert before == {
+        path: path.read_bytes() for name in ("run", "other") for path in Path(name).rglob("*.*")
+    }
+
+
+def test_an_export_is_not_mixed_with_another_models_files():
+    trained(COUNTING)
+    for _ in range(2):
+        engine("export", "run", "--out=out", "--set=files=adapter_config.json,adapter_model.safetensors")
+    assert "adapter_config.json, adapter_model" in refusal("export", "run", "--out=out", status=1)
+    assert sorted(os.listdir("out")) == ["adapter_config.json", "adapter_model.safetensors"]

@@ -170,3 +170,33 @@ def test_released_runs_are_listed_without_torch_and_left_as_they_are():
     ]
     assert runs[0]["settings"]["gradclip.noise"] == 0.01 and runs[0]["settings"]["gradclip.norm"] is None
     assert sorted(Path("old").rglob("*")) == before
+
+
+def test_another_metric_can_be_compared_and_skips_are_counted():
+    def step(model, batch):
+        return {"loss": model(batch), "far": (model.weight + 2).abs()}
+
+    descent([1, float("nan")], step=step, eval_data=[1], epochs=5, run_dir="run").train()
+    assert table("run", "--metric", "dev/far") == [
+        ["run", "state", "epoch", "skipped", "best dev/far"],
+        ["run", "done", "5", "5", "0 (epoch 2)"],
+    ]
+    assert listed("run", "--metric=dev/far", "--mode=max")[0]["best"] == 3
+    assert "did you mean 'dev/far'" in refusal("runs", "run", "--metric", "dev/fra")
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("config.toml", b"\x81\x8d"),
+        ("starts.jsonl", b'{"kind": "start", "step": 99, "settings": [1]}'),
+        ("starts.jsonl", b"[" * 100_000),
+        ("metrics.jsonl", b'{"kind": "epoch", "epoch": {}, "skipped": "many", "dev/loss": 0}'),
+    ],
+    ids=range(4),
+)
+def test_no_damage_to_one_run_hides_another(name, content):
+    for folder in ("runs/bad", "runs/good"):
+        descent([1], eval_data=[1], run_dir=folder).train()
+    Path("runs/bad", name).write_bytes(content)
+    assert table()[-1][:2] == ["runs/good", "done"]

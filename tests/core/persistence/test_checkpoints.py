@@ -116,6 +116,11 @@ def test_without_a_usable_checkpoint_the_run_never_starts_over(tmp_path):
             descend([1], epochs=2, run_dir=tmp_path)
     shutil.rmtree(tmp_path / "checkpoints")
     assert descend([1], run_dir=tmp_path) == [-1] and (tmp_path / "metrics.jsonl.old").read_text() == metrics
+    shutil.rmtree(tmp_path / "checkpoints")
+    descend([1], run_dir=tmp_path)
+    assert (tmp_path / "metrics.jsonl.old").read_text() == metrics and (
+        tmp_path / "metrics.jsonl.old.2"
+    ).exists()
 
 
 def test_a_checkpoint_cannot_run_code(tmp_path):

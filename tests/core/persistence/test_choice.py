@@ -1,11 +1,14 @@
 """Choosing and averaging checkpoints, and leaving frozen weights out of them."""
 
+import pkgutil
+
 import pytest
 import torch
 from torch import nn
 
 from command import checkpoints
 from hookloop import Checkpoints, Engine, EngineError, Recipe, load_weights
+from hookloop_freeze import Freeze
 from kit import Interrupt, Slope, assert_same_weights, cross_entropy, descent, network, points
 
 
@@ -126,3 +129,40 @@ def test_a_frozen_weight_that_changes_is_saved(tmp_path):
     tune(tmp_path, Interrupt(2), step=step)
     assert list(torch.load(checkpoints(tmp_path)[0])["frozen"]) == ["0.weight"]
     assert_same_weights(tune(tmp_path, step=step), tune(None, step=step))
+
+
+def test_an_average_spans_a_thaw(tmp_path):
+    def thawed(run_dir):
+        recipe = Recipe(model=on_a_base(), step=cross_entropy, train_data=[points()[:4]], epochs=3)
+        recipe.model.requires_grad_(True)
+        policy = Checkpoints(keep_last=3, frozen=run_dir.name == "whole")
+        return Engine(
+            recipe, plugins=[Freeze("0", epochs=2)], device="cpu", run_dir=run_dir, checkpoints=policy
+        )
+
+    for name in ("whole", "small"):
+        thawed(tmp_path / name).train()
+    assert [bool(torch.load(path)["frozen"]) for path in checkpoints(tmp_path / "small")] == [
+        True,
+        True,
+        False,
+    ]
+    load_weights(expected := on_a_base(), tmp_path / "whole", checkpoint="last:3")
+    load_weights(found := on_a_base(), tmp_path / "small", checkpoint="last:3")
+    (engine := thawed(tmp_path / "other")).load(tmp_path / "small", "last:3")
+    for model in found, engine.run.model:
+        torch.testing.assert_close(model.state_dict(), expected.state_dict(), rtol=0, atol=1e-7)
+    assert not expected[0].weight.equal(on_a_base()[0].weight)
+
+
+@pytest.mark.parametrize("when", ["torch.load", "hookloop._persistence.selection._steps"])
+def test_an_average_is_read_while_the_run_prunes_its_files(tmp_path, monkeypatch, when):
+    def after_two_more_epochs(*args, **options):
+        monkeypatch.undo()
+        train(tmp_path, Checkpoints(), epochs=10)
+        return real(*args, **options)
+
+    train(tmp_path, Checkpoints())
+    real = pkgutil.resolve_name(when)
+    monkeypatch.setattr(when, after_two_more_epochs)
+    assert weight(tmp_path, "last:2") == (-7.5 if when == "torch.load" else -9.5)

@@ -68,6 +68,16 @@ def test_a_resume_keeps_the_count_and_a_reopened_run_starts_it_again(stop, tmp_p
     assert len(engine(values, EarlyStop(3), run_dir=tmp_path).train(reopen=True)) == 8
 
 
+@pytest.mark.parametrize(("monitor", "epochs"), [("dev/wer", 9), ("dev/value", 3)])
+def test_evaluations_without_the_monitor_are_passed_over(monitor, epochs):
+    fields = {
+        "forward": lambda model, batch: model.weight,
+        "score": lambda rows: {"wer": 1},
+        "score_every": 3,
+    }
+    assert len(engine([1] * 20, EarlyStop(2), monitor=monitor, **fields).train()) == epochs
+
+
 def test_another_monitor_starts_anew(tmp_path):
     values = [1, 9, 8, 7, 6]
     engine(values, EarlyStop(2), run_dir=tmp_path, epochs=2).train()
@@ -125,4 +135,4 @@ def test_the_command_leaves_a_finished_run_alone_until_it_is_reopened(tmp_path):
 
 @pytest.mark.slow
 def test_it_conforms_on_two_ranks():
-    check_plugin(EarlyStop(), observer=True, ranks=True)
+    assert check_plugin(EarlyStop(), observer=True, ranks=True) == {}

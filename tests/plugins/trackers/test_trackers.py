@@ -98,7 +98,7 @@ def test_turns_odd_names_and_a_failure(store):
     assert run.curves["g/语 (%)" if store.name == "wandb" else "g/语 ___"] == [(1, 1), (3, 1)]
 
 
-def test_a_tracker_that_fails_warns_once_and_is_tried_again_at_the_next_start(store, tmp_path, caplog):
+def test_a_tracker_that_fails_warns_once_and_is_tried_again(store, tmp_path, caplog):
     def train(epochs):
         return descent(
             [1, 2], [store.plugin()], run_dir=tmp_path / "run", **DATA | {"epochs": epochs}
@@ -107,16 +107,51 @@ def test_a_tracker_that_fails_warns_once_and_is_tried_again_at_the_next_start(st
     train(1)
     with mock.patch(store.sender, side_effect=ConnectionError("no route")):
         assert len(train(2)) == 2
-    assert caplog.text.count("goes on without it: ConnectionError: no route") == 1
+    assert caplog.text.count("ConnectionError: no route") == 1
     train(3)
     (run,) = store.runs()
-    assert [step for step, _ in run.curves["loss"]] == [1, 2, 5, 6]
+    # W&B's client keeps what it cannot send yet, so only a refusal of its own comes this far.
+    assert [step for step, _ in run.curves["loss"]] == [1, 2, *[3, 4] * (store.name == "mlflow"), 5, 6]
+
+
+@only_mlflow
+def test_metrics_outlast_a_failure_within_one_start(store, caplog):
+    from mlflow import MlflowClient
+
+    def log_batch(client, *args, **options):
+        if "metrics" in options and failures:
+            raise ConnectionError(failures.pop())
+        return real(client, *args, **options)
+
+    real, failures = MlflowClient.log_batch, ["no route to https://me:hunter2@host"]
+    with mock.patch.object(MlflowClient, "log_batch", log_batch):
+        descent([1, 2, 3], [MLflow()]).train()
+    (run,) = store.runs()
+    assert [step for step, _ in run.curves["loss"]] == [1, 2, 3] and run.outcome == "done"
+    assert "https://me:<secret>@host" in caplog.text
+
+
+def test_a_branch_is_a_run_of_its_own_and_no_tracker_learns_a_secret(store, tmp_path, monkeypatch):
+    recipe = write_recipe(tmp_path, "def recipe(hf_token=''): return base()")
+    flags = [f"--plugin={store.name}", f"--set={store.name}.run_name=first", "--set=hf_token=made-up-4711"]
+    monkeypatch.setattr(sys, "argv", ["engine", "run", *flags])
+    engine("run", recipe, *flags, "--run-dir=main")
+    engine("run", "--from=main", "--run-dir=branch", "--set=epochs=3")
+    runs = {run.name: run for run in store.runs()}
+    assert {name: run.curves["epoch"] for name, run in runs.items()} == {
+        "first": [(5, 1), (10, 2)],
+        "branch": [(15, 3)],
+    }
+    holders = {
+        path.name for path in tmp_path.rglob("*") if path.is_file() and b"made-up" in path.read_bytes()
+    }
+    assert holders == {"config.toml"} and runs["first"].settings["hf_token"] == "<secret>"
 
 
 def test_a_tracker_that_cannot_start_does_not_end_training(store, caplog):
     options = {"project": "no/slash"} if store.name == "wandb" else {"tracking_uri": "nonsense://store"}
     assert len(descent([1], [store.plugin(**options)], **DATA).train()) == 2
-    assert caplog.text.count("goes on without it") == 1
+    assert caplog.text.count("training goes on") == 1
 
 
 @pytest.mark.parametrize("store", [WandbStore], ids=["wandb"], indirect=True)
@@ -140,7 +175,7 @@ def test_a_store_that_does_not_answer_is_given_up(store, caplog):
 
 
 @only_mlflow
-def test_a_run_that_the_store_lacks_begins_anew_and_the_uri_is_not_sent(store, tmp_path, caplog):
+def test_a_run_that_the_store_lacks_begins_anew(store, tmp_path, caplog):
     assert store.runs() == []
     other = shutil.copy(tmp_path / "mlflow.db", tmp_path / "other.db")
     descent([1], [MLflow(tracking_uri=f"sqlite:///{other}")], run_dir=tmp_path / "run").train()
@@ -148,7 +183,6 @@ def test_a_run_that_the_store_lacks_begins_anew_and_the_uri_is_not_sent(store, t
     descent([1], [MLflow(tracking_uri=uri)], run_dir=tmp_path / "run", epochs=2).train()
     (run,) = store.runs()
     assert run.curves["loss"] == [(2, -1)] and "a new one begins" in caplog.text
-    assert uri not in run.settings.values()
 
 
 def test_only_rank_0_of_a_real_run_is_tracked(store, tmp_path):
@@ -178,4 +212,4 @@ def test_a_bad_option_is_named(kind, options):
 
 
 def test_it_passes_the_kits_check_of_turns(store):
-    check_plugin(store.plugin, skip=set(NAMES) - {"turns"})
+    assert check_plugin(store.plugin, skip=set(NAMES) - {"turns"}) == {}
