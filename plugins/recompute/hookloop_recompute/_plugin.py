@@ -46,7 +46,7 @@ class Recompute:
     def setup(self, run: Run) -> None:
         found = dict.fromkeys(find_blocks(run.model, self.blocks).values())
         # A lone activation or dropout in a ModuleList has nothing to save, and may work in place.
-        self._blocks = [block for block in found if self.blocks or [*block.parameters()]]
+        self._blocks = [block for block in found if self.blocks or len(list(block.parameters())) > 0]
         self._backend = run.settings.get("compile.backend")
         if self._blocks and run.rank == 0:
             log.info("recompute: %d blocks run again in backward", len(self._blocks))
