@@ -25,7 +25,7 @@ EPOCHS = 6
 
 def recipe() -> Recipe:
     """Fit a sine. The loader shuffles with its own generator, which the app's draws cannot disturb."""
-    torch.manual_seed(0)  # for the initial weights; the engine never seeds
+    torch.manual_seed(0)  # for the initial weights
     model = nn.Sequential(nn.Linear(1, 64), nn.Tanh(), nn.Linear(64, 1))
     x = torch.linspace(-3, 3, 1600).unsqueeze(1)
     points = TensorDataset(x, x.sin())

@@ -30,7 +30,7 @@ class Mean:
 
 @dataclass(kw_only=True, eq=False)
 class Recipe:
-    """A model, its data and one step. See docs/recipe.md for the fields."""
+    """What to train: a model, its data and a step function. docs/recipe.md describes the fields."""
 
     model: nn.Module
     step: Callable[..., Any]
