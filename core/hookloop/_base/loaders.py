@@ -35,12 +35,16 @@ def length(data: Any) -> int | None:
         return None
 
 
-def outermost(data: Any, having: str) -> list[Any]:
-    """`data` if it has the attribute, or else the outermost loaders, samplers and datasets in it that do."""
-    found, seen, level = [], {id(data)}, [data]
+def outermost(data: Any, wanted: str | type) -> list[Any]:
+    """`data` if it has this attribute or type, or else the outermost loaders and datasets in it that do."""
+
+    def fits(part: Any) -> bool:
+        return hasattr(part, wanted) if isinstance(wanted, str) else isinstance(part, wanted)
+
+    found, seen, level = list[Any](), {id(data)}, [data]
     for _ in range(_DEEPEST):
-        found += [part for part in level if hasattr(part, having)]
-        inner = {id(each): each for part in level if not hasattr(part, having) for each in _wrapped(part)}
+        found += filter(fits, level)
+        inner = {id(each): each for part in level if not fits(part) for each in _wrapped(part)}
         level = [each for key, each in inner.items() if key not in seen]
         seen.update(inner)
     return found
@@ -58,17 +62,12 @@ def _wrapped(wrapper: Any) -> Iterator[Any]:
                 yield each
 
 
-def data_loaders(data: Any) -> list[DataLoader[Any]]:
-    """`data` if it is a DataLoader, or else the DataLoaders that it wraps."""
-    return [each for each in outermost(data, "worker_init_fn") if isinstance(each, DataLoader)]
-
-
 def set_epoch(data: Any, epoch: int, *, legacy: bool = False) -> None:
     """Call `set_epoch` on the data, or else on the samplers and datasets inside it.
 
     With `legacy` it reaches only a loader's own sampler and dataset, as it did before checkpoint format 3.
     """
-    for loader in filter(_needs_new_workers, data_loaders(data)):
+    for loader in filter(_needs_new_workers, outermost(data, DataLoader)):
         end_persistent_workers(loader)
     parts = outermost(data, "set_epoch")
     if legacy:

@@ -6,6 +6,7 @@ from typing import Any
 from weakref import WeakSet
 
 from torch import Tensor
+from torch.utils.data import DataLoader
 
 from .._api.engine_aware import DataContext
 from .._api.run import Run, warn_once
@@ -13,11 +14,11 @@ from .._api.run_state import Requests
 from .._base import rng
 from .._base.containers import map_tensors
 from .._base.errors import EngineError
-from .._base.loaders import data_loaders, length, outermost, set_epoch
+from .._base.loaders import length, outermost, set_epoch
 from .._base.ranks import Ranks
 from .._base.torch_private import end_persistent_workers
 from .prepare import lengths_path, unless_stopped
-from .sameness import agree, is_indexed_loader, is_sequence, same_content, same_order
+from .sameness import agree, follows_its_sampler, is_indexed_loader, is_sequence, same_content, same_order
 from .share import Division, Share
 from .stand_ins import SharedStreams
 
@@ -128,8 +129,8 @@ class Feed:
             return Division(), False
         replicas = [part.num_replicas for part in outermost(data, "num_replicas")]
         divides_itself = bool(outermost(data, "set_data_context")) or any(each != 1 for each in replicas)
-        loaders = list(filter(is_indexed_loader, data_loaders(data)))
-        kind = divides_itself, is_sequence(data), is_indexed_loader(data), len(loaders), length(data)
+        loaders = list(filter(is_indexed_loader, outermost(data, DataLoader)))
+        kind = divides_itself, is_sequence(data), follows_its_sampler(data), len(loaders), length(data)
         if not agree(ranks, kind) or divides_itself:
             return Division(), False
         if is_sequence(data):
@@ -141,7 +142,7 @@ class Feed:
         if not (same and self._same_content(loaders[0], before)):
             return Division(), False
         # A wrapper may itself divide what its loader gives, so it is compared as a stream.
-        return (Division("sampler"), False) if loaders[0] is data else (Division(shared=True), True)
+        return (Division("sampler"), False) if follows_its_sampler(data) else (Division(shared=True), True)
 
     def _same_content(self, data: Any, before: Division) -> bool:
         if (same := same_content(data, self._ranks)) is None and not before.by:
@@ -154,7 +155,7 @@ class Feed:
         return bool(before.by) if same is None else same
 
     def _started(self, share: Share, first: int = 0) -> Share:
-        for loader in data_loaders(share.data) if self._ranks.world_size > 1 else ():
+        for loader in outermost(share.data, DataLoader) if self._ranks.world_size > 1 else ():
             if loader.persistent_workers and loader not in self._seeded_loaders:
                 end_persistent_workers(loader)  # workers that the user has started have one seed on all ranks
                 self._seeded_loaders.add(loader)

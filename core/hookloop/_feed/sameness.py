@@ -27,9 +27,14 @@ def is_indexed_loader(data: Any) -> bool:
     return isinstance(data, DataLoader) and not isinstance(data.dataset, IterableDataset)
 
 
+def follows_its_sampler(data: Any) -> bool:
+    """Whether it is such a DataLoader, and not a subclass that iterates in a way of its own."""
+    return is_indexed_loader(data) and type(data).__iter__.__module__.startswith(("torch.", "torchdata."))
+
+
 def is_sequence(data: Any) -> bool:
     """Whether iterating the data gives `data[0]`, `data[1]` and so on."""
-    return (isinstance(data, IN_MEMORY) or not hasattr(data, "__iter__")) and length(data) is not None
+    return (type(data) in IN_MEMORY or not hasattr(data, "__iter__")) and length(data) is not None
 
 
 def agree(ranks: Ranks, value: object) -> bool:

@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader, DistributedSampler
 
 from .._base import rng
 from .._base.errors import EngineError
-from .._base.loaders import data_loaders, length, one_pass, outermost
+from .._base.loaders import length, one_pass, outermost
 from .._base.ranks import Ranks
 from .._base.torch_private import update_index_sampler
 from .digest import digest
@@ -48,7 +48,9 @@ class Share:
         self._ranks, self._streams = ranks, streams
         self._seed = rng.derive_seed(torch.initial_seed(), ranks.rank, epoch)
         self._replacements = _without_padding(data) if epoch is None else []
-        self._seeded_parts = self._seeding() if ranks.world_size > 1 else []
+        # `Batches` needs a loader inside it to give the same items on all ranks.
+        seeds = ranks.world_size > 1 and not outermost(data, "set_data_context")
+        self._seeded_parts = self._seeding() if seeds else []
         with rng.undisturbed(rng.CPU), self._replaced():
             self._whole_length = length(data)
         if division.by == "sampler":
@@ -68,7 +70,7 @@ class Share:
     def _seeding(self) -> list[tuple[Any, str, Any]]:
         """The replacements that give this rank's augmentation random numbers of its own."""
         parts: list[tuple[Any, str, Any]] = []
-        for loader in filter(is_indexed_loader, data_loaders(self.data)):
+        for loader in filter(is_indexed_loader, outermost(self.data, DataLoader)):
             if loader.num_workers:
                 parts.append((loader, "worker_init_fn", WorkerInit(loader.worker_init_fn, self._ranks.rank)))
             else:
@@ -222,8 +224,8 @@ def require_same_stream(share: Share | None, ranks: Ranks) -> None:
 def _without_padding(data: Any) -> list[tuple[Any, str, Any]]:
     """The replacements that keep a DistributedSampler from evening out the ranks with repeated items."""
     parts: list[tuple[Any, str, Any]] = []
-    for sampler in outermost(data, "num_replicas"):
-        size = length(sampler.dataset) if isinstance(sampler, DistributedSampler) else None
+    for sampler in outermost(data, DistributedSampler):
+        size = length(getattr(sampler, "dataset", None))
         if size is None or size >= getattr(sampler, "total_size", 0):
             continue
         exact = {"total_size": size, "num_samples": len(range(sampler.rank, size, sampler.num_replicas))}

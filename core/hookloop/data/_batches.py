@@ -13,6 +13,7 @@ import torch
 from .._api.engine_aware import DataContext
 from .._base.errors import EngineError, require_int, suggest
 from .._base.loaders import length
+from .._feed.digest import digest
 from ._accounts import Accounts, Reporter, Tally
 from ._collation import Collate, Collation, Collator
 from ._cursor import Cursor, merge, next_batch, rank_and_count, warn_changed
@@ -177,7 +178,10 @@ class Batches:
         if fresh:
             self._survey = None
         yield from self._surveying(LengthsFile(path, rank_and_count()[0] == 0) if path else None, fresh)
-        return self._plan().checksum, self._surveyed().layout.first_tag
+        # The ranks' own parts of a dataset may have the same lengths, and so the same plan.
+        layout, last = self._surveyed().layout, self._items[-1:] if self._reader().plain else ()
+        numbers = [item.get(key) for item in last for key, form in layout.forms.items() if form]
+        return self._plan().checksum, digest([layout.first_tag, numbers])
 
     def regroup_states(self, states: Sequence[Mapping[str, int]]) -> tuple[dict[str, int], int] | None:
         if any(each.keys() != asdict(self._cursor).keys() for each in states):
