@@ -1,4 +1,4 @@
-"""Totals over counts, which is what every reported number is."""
+"""Metrics as totals and counts, from which every reported mean is made."""
 
 from __future__ import annotations
 

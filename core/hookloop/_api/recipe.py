@@ -143,7 +143,7 @@ def bind_run(recipe: Recipe, run: Run) -> None:
 
 
 def follow_accumulate(recipe: Recipe) -> Callable[[int], None]:
-    """Makes `recipe.accumulate` the first epoch's int. Returns a function that makes it another epoch's."""
+    """Set `recipe.accumulate` to the first epoch's number, and return a function that sets another's."""
     function = recipe.accumulate if callable(recipe.accumulate) else None
 
     def set_epoch(epoch: int) -> None:

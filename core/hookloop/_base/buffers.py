@@ -11,7 +11,7 @@ Slot = tuple[nn.Module, str]
 
 
 def slots(model: nn.Module) -> list[Slot]:
-    """Where the buffers that belong to the model's state are. The others are caches."""
+    """The module and the name of each buffer that is in the model's state dict. The others are caches."""
     return [
         (module, name)
         for module in model.modules()

@@ -27,7 +27,7 @@ def choose_device(name: str | torch.device | None = None) -> torch.device:
 
 
 def name_device(name: str | torch.device | None) -> torch.device:
-    """The same without starting it, which would settle its allocator's options."""
+    """The device that `choose_device` would give, without starting it, which fixes its allocator's options."""
     if name is None or name == "auto":
         best = torch.accelerator.current_accelerator() if torch.accelerator.is_available() else None
         alone = int(os.environ.get("WORLD_SIZE", "1")) == 1
@@ -76,13 +76,13 @@ def has_fused_adamw(device: torch.device) -> bool:
 
 
 def as_current(device: torch.device) -> AbstractContextManager[object]:
-    """Makes it the one that a plain "cuda" means, as do kernels that are not torch's own."""
+    """A context that makes this the current device, which a plain "cuda" and custom kernels use."""
     select = ask(device, "device")
     return select(device) if select else nullcontext()
 
 
 def each_as_current(device: torch.device, results: Generator[T]) -> Iterator[T]:
-    """The device is the current one while the generator runs, and not while its caller does."""
+    """The generator's results, with the device current while it runs and not while its caller does."""
     try:
         while True:
             with as_current(device):

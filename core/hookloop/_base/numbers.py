@@ -43,7 +43,7 @@ def _widest(device: torch.device) -> torch.dtype:
 
 
 def add(first: Number, second: Number) -> Number:
-    """A sum that neither reads the device nor stalls in low precision."""
+    """The sum in the widest dtype, so that it does not round away, without a read from the device."""
     if type(first) in _PLAIN and type(second) in _PLAIN:
         return first + second
     if isinstance(first, Tensor):

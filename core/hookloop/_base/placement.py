@@ -19,7 +19,7 @@ _DEPTH, _ITEMS = 4, 50
 
 
 def move_trained(tensors: list[Any], device: torch.device) -> None:
-    """In place, since the optimizers and the step function hold them."""
+    """Move trained tensors to the device in place, since the optimizers and the step function hold them."""
     nn.ParameterList(each for each in tensors if isinstance(each, nn.Parameter)).to(device)
     for tensor in tensors:
         if tensor.device != device:

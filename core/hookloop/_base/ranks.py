@@ -1,4 +1,4 @@
-"""Passing small values between the ranks of a job, of which there is one here."""
+"""Passing small values between the ranks of a job."""
 
 import os
 from collections.abc import Callable
@@ -12,14 +12,14 @@ T = TypeVar("T")
 
 
 class Ranks:
-    """A single process. `_distributed.process_group` has the one for several."""
+    """The ranks of a job with a single process. `ProcessGroup` is the subclass for several."""
 
     rank, world_size = 0, 1
     sharding: Any = None
     """What the owner of the hook `strategy` has given."""
 
     def wait(self) -> None:
-        """In a sharded run, take part in the others' steps until all have come here. Each message does."""
+        """In a sharded run, take part in the other ranks' steps until all of them have come here."""
 
     def gather(self, value: T, *, by_plugin: bool = False) -> list[T]:
         """Each rank's value, on every rank."""
@@ -30,7 +30,7 @@ class Ranks:
         return 0
 
     def note_failure(self) -> None:
-        """Training has ended with an exception, so the other ranks may never answer again."""
+        """Note that training has ended with an exception, so the other ranks may never answer again."""
 
     def on_first(self, function: Callable[[], T]) -> T:
         """Call `function` on rank 0 only. Every rank gets its result or its refusal."""

@@ -6,7 +6,7 @@ from typing import IO, Any
 
 
 class Spool:
-    """It is filled and then read."""
+    """A list in a temporary file, which is first filled and then read."""
 
     def __init__(self, file: IO[bytes]) -> None:
         self._file, self._count = file, 0

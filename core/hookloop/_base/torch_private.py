@@ -9,7 +9,7 @@ from torch.utils import _python_dispatch
 
 
 def persistent_buffers(module: nn.Module) -> dict[str, Tensor | None]:
-    """`named_buffers` leaves out those that are None, and does not say which are mere caches."""
+    """A module's saved buffers. `named_buffers` leaves out those that are None, and includes caches."""
     caches = module._non_persistent_buffers_set
     return {name: buffer for name, buffer in module._buffers.items() if name not in caches}
 
@@ -20,7 +20,7 @@ def version(tensor: Tensor) -> int:
 
 
 def preserving_version(tensor: Tensor) -> AbstractContextManager[None]:
-    """For a write that changes no value, and that a waiting backward would refuse all the same."""
+    """A context for a write that changes no value, which a pending backward pass would else refuse."""
     return torch.autograd.grad_mode._unsafe_preserve_version_counter(tensor)
 
 
@@ -34,12 +34,12 @@ def set_module_versions(state: Any, versions: dict[str, Any]) -> None:
 
 
 def mark_stepped(optimizer: Any) -> None:
-    """Or a scheduler would warn of a missing `step`, when a plugin has updated without calling it."""
+    """Tell schedulers that the optimizer has stepped, since a plugin may update without calling `step`."""
     optimizer._opt_called = True
 
 
 def end_persistent_workers(loader: Any) -> None:
-    """Its next pass starts new workers, with new copies of the dataset."""
+    """End a loader's persistent workers, so that its next pass starts new ones with a new dataset copy."""
     loader._iterator = None
 
 
@@ -79,7 +79,7 @@ def is_wrapper(tensor: Tensor) -> bool:
 
 
 def remove_reducer_hooks(ddp: nn.parallel.DistributedDataParallel) -> None:
-    """Or a DDP that has been replaced would go on reducing until it is collected."""
+    """Stop a DDP wrapper that has been replaced, which would else go on reducing until it is collected."""
     ddp._remove_autograd_hooks()
 
 

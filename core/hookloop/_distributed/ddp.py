@@ -24,6 +24,8 @@ from .._base.torch_private import preserving_version, remove_reducer_hooks
 
 
 class AllReduce:
+    """Sums the gradients of one fixed list of parameters over all ranks."""
+
     def __init__(self, model: nn.Module, parameters: list[nn.Parameter], group: Any) -> None:
         self._parameters = parameters
         # DDP would move the window's gradients so far into buckets that `_settle_buckets` overwrites.
@@ -48,7 +50,7 @@ class AllReduce:
             parameter.grad = grad
 
     def _settle_buckets(self) -> None:
-        """DDP regroups its buckets after its first backward, in the order it saw.
+        """Run an empty backward pass, since DDP regroups its buckets by the order of its first one.
 
         The grouping decides how sums of three or more round, so it must not depend on which
         window comes first: after a resume that is another one.
@@ -60,7 +62,7 @@ class AllReduce:
         return list(map(id, parameters)) == list(map(id, self._parameters))
 
     def begin(self) -> None:
-        """Called before the window's last backward pass."""
+        """Get ready for the window's last backward pass."""
         self._visits.clear()
         if self._overlaps:
             self._arm()
@@ -98,6 +100,8 @@ class AllReduce:
 
 
 class _Holder(nn.Module):
+    """The module that DDP wraps. It holds the parameters, and computes nothing."""
+
     def __init__(self, model: nn.Module, parameters: list[nn.Parameter]) -> None:
         super().__init__()
         trained = set(parameters)
@@ -143,14 +147,14 @@ class _Visits:
     def __init__(self) -> None:
         self.reached: set[int] = set()
         self.used: set[int] = set()
-        """Those that got a gradient."""
+        """The parameters that have got a gradient."""
         self.repeated = self.armed = False
 
     def clear(self, armed: bool = False) -> None:
         self.reached, self.used, self.repeated, self.armed = set(), set(), False, armed
 
     def add(self, number: int, _: object, grads: tuple[Tensor | None]) -> None:
-        """This runs after DDP's hook, so a backward pass that fails in that leaves the parameter waiting."""
+        """Note a visit. This follows DDP's hook, so a parameter whose hook has failed is still waiting."""
         self.repeated = self.repeated or number in self.reached
         if self.repeated and self.armed:
             raise EngineError(
@@ -163,6 +167,6 @@ class _Visits:
 
 
 def _sum(group: Any, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:  # type: ignore[name-defined]
-    """DDP's own hook would average, and the divisor here is the count."""
+    """Sum a bucket. DDP's own hook would divide by the ranks, and the engine divides by the count."""
     future = dist.all_reduce(bucket.buffer(), group=group, async_op=True).get_future()
     return future.then(lambda done: done.value()[0])  # type: ignore[no-any-return]

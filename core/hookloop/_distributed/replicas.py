@@ -16,13 +16,15 @@ from .strategy import SeveralRanks
 
 
 class Replicas(SeveralRanks):
+    """The strategy of ranks that each hold the whole model."""
+
     def __init__(self, run: Run, ranks: ProcessGroup, gradients: Gradients) -> None:
         if any(map(is_sharded, run.model.parameters())):
             raise EngineError("the model is sharded already; give the plain one, and the plugin shard")
         super().__init__(run, ranks)
         self._gradients = gradients
         self._all_reduces: dict[str | None, AllReduce] = {}
-        """One for each turn's name."""
+        """The reducer for each turn's name."""
         self._total: Tally | None = None
         """The tally of all ranks, from when they have exchanged their own until the gradients are summed."""
         self._summed: Tally | None = None

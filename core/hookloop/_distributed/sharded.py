@@ -18,6 +18,8 @@ from .strategy import SeveralRanks
 
 
 class Sharded(SeveralRanks):
+    """The strategy of ranks that each hold some rows of every parameter."""
+
     def __init__(
         self, run: Run, ranks: ProcessGroup, gradients: ShardedGradients, sharding: Sharding
     ) -> None:

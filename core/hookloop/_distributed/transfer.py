@@ -34,7 +34,7 @@ def from_first(value: T, group: Any) -> T:
 
 
 class _Packer(pickle.Pickler):
-    """Leaves large tensors out, and notes them."""
+    """A pickler that leaves large tensors out, and lists them to be sent by themselves."""
 
     def __init__(self, file: io.BytesIO) -> None:
         super().__init__(file)
@@ -53,6 +53,8 @@ class _Packer(pickle.Pickler):
 
 
 class _Unpacker(pickle.Unpickler):
+    """An unpickler that puts the large tensors back."""
+
     def __init__(self, pickled: bytes, tensors: list[Tensor]) -> None:
         super().__init__(io.BytesIO(pickled))
         self._tensors = tensors

@@ -82,7 +82,7 @@ def _is_training(optimizer: Any) -> bool:
 
 @contextmanager
 def _in_eval_mode(optimizer: Any) -> Iterator[None]:
-    """A schedule-free optimizer's way there and back rounds, so a copy restores the trained weights."""
+    """A context with a schedule-free optimizer in eval mode. Its own way back rounds, so a copy is kept."""
     parameters = [
         local_shard(each.detach())[0] for each in parameters_of([optimizer]) if each in optimizer.state
     ]

@@ -15,6 +15,8 @@ log = logging.getLogger("hookloop")
 
 
 class EpochState:
+    """The phase and the sums of the present epoch, and the history."""
+
     def __init__(self, run: Run) -> None:
         self._run = run
         self._sums = Sums()

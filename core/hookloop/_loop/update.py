@@ -72,9 +72,8 @@ class Update:
                     if count := self.strategy.before_backward(turn.tally(), call.share, is_last):
                         turn.divide_for(count)
                     if result:
-                        self.hooks.backward(
-                            run=self.run, step=call.step, loss=turn.scaled(result, call.share)
-                        )
+                        loss = turn.scaled(result, call.share)
+                        self.hooks.backward(run=self.run, step=call.step, loss=loss)
             turn.normalize(self.strategy.reduce(turn.tally()))
         return turn
 

@@ -13,14 +13,14 @@ _RECHECK = 100  # windows between two looks at the buffers that have seemed cons
 
 
 class BufferBackup:
-    """Copies the buffers that change before each window, and constant ones only once."""
+    """A copy of the model's buffers. Those that change are copied for each turn, and the others once."""
 
     def __init__(self, model: nn.Module) -> None:
         self._model = model
         self._moving: set[Slot] = set()
         self._kept: dict[Slot, tuple[Tensor, int, Tensor]] = {}
         self._empty: list[tuple[Slot, Tensor | None]] = []
-        """Those that were None, or lazy."""
+        """The buffers that were None or lazy when the others were copied."""
         self._windows = 0
         self.scan()
 
@@ -52,7 +52,7 @@ class BufferBackup:
             torch._foreach_copy_(copies, sources)
 
     def _find_quiet_changes(self) -> None:
-        """An update through `.data` shows only in the values."""
+        """Find the buffers that change through `.data`, which shows only in their values."""
         quiet = {
             slot: (buffer != copy).any()
             for slot, (buffer, _, copy) in self._kept.items()

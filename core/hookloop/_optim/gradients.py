@@ -18,7 +18,7 @@ from .._base.numbers import Number, read
 log = logging.getLogger("hookloop")
 
 _FULL = {torch.float32, torch.float64, torch.complex64, torch.complex128}
-_PIECE = 1 << 18
+_CHUNK = 1 << 18
 _DTYPE = attrgetter("dtype")
 
 
@@ -134,7 +134,7 @@ class Gradients:
         return values
 
     def _measured(self) -> list[Tensor]:
-        """This rank's part of the norm."""
+        """The tensors that this rank adds to the norm."""
         return self._values()
 
     def divide(self, divisor: Number) -> None:
@@ -149,7 +149,7 @@ class Gradients:
         if _FULL.issuperset(map(_DTYPE, values)):
             norms = torch._foreach_norm(values)
         else:
-            low = [piece for value in values if value.dtype not in _FULL for piece in _pieces(value)]
+            low = [chunk for value in values if value.dtype not in _FULL for chunk in _chunks(value)]
             full = [value for value in values if value.dtype in _FULL]
             norms = [
                 *torch._foreach_norm(low, 2, torch.float32),
@@ -177,6 +177,6 @@ class Gradients:
         return math.hypot(*(norm * max(peak, 1) for norm, peak in zip(norms, peaks, strict=True)))
 
 
-def _pieces(value: Tensor) -> tuple[Tensor, ...]:
-    """The CPU measures a 16-bit tensor through a float32 copy, which should stay small."""
-    return value.reshape(-1).split(_PIECE) if value.is_cpu and value.numel() > _PIECE else (value,)
+def _chunks(value: Tensor) -> tuple[Tensor, ...]:
+    """A 16-bit tensor in chunks, since the CPU measures each through a float32 copy."""
+    return value.reshape(-1).split(_CHUNK) if value.is_cpu and value.numel() > _CHUNK else (value,)

@@ -9,7 +9,7 @@ from .._base.errors import EngineError, suggest
 
 
 def installed(group: str = "hookloop") -> dict[str, list[metadata.EntryPoint]]:
-    """Each name with its distinct targets. Two distributions may name the same one."""
+    """The group's entry points by name. Those that have the same target count once."""
     found: dict[str, dict[str, metadata.EntryPoint]] = {}
     for point in metadata.entry_points(group=group):
         found.setdefault(point.name, {}).setdefault(f"{point.module}:{point.attr}", point)
@@ -35,7 +35,7 @@ def _model_plugins() -> list[tuple[str, str]]:
 
 
 def load(name: str, group: str = "hookloop") -> Any:
-    """What the entry point names: for a plugin, its class."""
+    """Import the target of an entry point, which for a plugin is its class."""
     points = installed(group)
     if name not in points:
         raise EngineError(f"unknown plugin {name!r}{suggest(name, points)}")

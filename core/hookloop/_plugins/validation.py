@@ -12,7 +12,7 @@ HOOKS = tuple(name for name, function in vars(hooks).items() if hasattr(function
 
 
 def hook_methods(name: str, plugin: Any) -> dict[str, Any]:
-    """The decorated methods. Refuses what pluggy would never call, or call without an argument."""
+    """A plugin's hook methods by name. Refuses one that pluggy would never call, or would call wrongly."""
     if hasattr(plugin, "state_dict") != hasattr(plugin, "load_state_dict"):
         raise EngineError(f"plugin {name!r} needs both state_dict and load_state_dict, or neither")
     methods = {}

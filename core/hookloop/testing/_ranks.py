@@ -123,7 +123,7 @@ def _on_two_ranks(subject: Subject, work: Callable[[Subject], Any]) -> list[Any]
 
 
 def _pickled(make: Callable[[], Any]) -> bytes:
-    """The function itself if it can travel, and else (a lambda, say) a copy of what it makes."""
+    """The pickled function, or if it cannot be pickled, as a lambda cannot, a copy of what it makes."""
     for candidate in (make, maker(make())):
         try:
             return pickle.dumps(candidate)

@@ -36,6 +36,8 @@ NAMES = [check.__name__ for check in CHECKS]
 
 @dataclass
 class Result:
+    """The outcome of one check."""
+
     name: str
     promise: str
     status: Literal["ok", "FAILED", "warning", "not run"]

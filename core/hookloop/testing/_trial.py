@@ -235,7 +235,7 @@ def require_same(first: Outcome, second: Outcome, when: str, tolerance: float = 
 
 
 def explain(error: Exception) -> str:
-    """A finding as it is. Any other exception with its type and the plugin's line that it came through."""
+    """The words for an exception. One that is no `Fault` gets its type and the plugin's line."""
     if isinstance(error, Fault):
         return str(error)
     text = str(error) if isinstance(error, EngineError) else f"{type(error).__name__}: {error}"
