@@ -72,10 +72,13 @@ def _lines(engine: Engine, calls: _Calls) -> Iterator[tuple[str, str]]:
     batches = loaders.length(data)
     steps = None if batches is None else math.ceil(batches / recipe.accumulate)
     yield "steps per epoch", "unknown" if steps is None else f"{batches:,} batches, {steps:,} updates"
+    spares_padding = "pack" in run.settings["plugins"] or any(
+        place == "split_batch" for place, _ in calls.all
+    )
     for name, each in {"train": data, **run.eval_sets}.items():
         text, padding = summarize_data(each)
         yield f"{name} data", text
-        if name == "train" and padding >= _WASTEFUL and not any(p == "split_batch" for p, _ in calls.all):
+        if name == "train" and padding >= _WASTEFUL and not spares_padding:
             yield "", "--plugin microbatch would spare most of that padding, and give the same updates"
     yield from _curve(run, steps)
     yield from _hooks(calls.all)

@@ -59,10 +59,14 @@ def test_a_resume_continues_the_run_and_each_point_is_there_once(store, accelera
         (run,) = store.runs()
         return run
 
-    stream = random.getstate()
-    run = train(Interrupt(3), epochs=5)  # with its evaluation owing
+    def step(model, batch):
+        streams.add(random.getstate())
+        return model(batch)
+
+    streams = set()
+    run = train(Interrupt(3), epochs=5, step=step)  # with its evaluation owing
     assert (run.name, run.outcome, run.settings["epochs"]) == ("é run", "stopped", "5")
-    assert random.getstate() == stream
+    assert len(streams) == 1
     run = train()
     assert (run.outcome, run.settings["epochs"], run.settings[f"{store.name}.every"]) == ("done", "2", "2")
     assert run.curves["loss"] == [(1, 0), (3, -9), (5, -14)]
