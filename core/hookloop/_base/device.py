@@ -27,7 +27,7 @@ def choose_device(name: str | torch.device | None = None) -> torch.device:
 
 
 def name_device(name: str | torch.device | None) -> torch.device:
-    """The device that `choose_device` would give, without starting it, which fixes its allocator's options."""
+    """The device that `choose_device` would give, without starting it and fixing its allocator."""
     if name is None or name == "auto":
         best = torch.accelerator.current_accelerator() if torch.accelerator.is_available() else None
         alone = int(os.environ.get("WORLD_SIZE", "1")) == 1
