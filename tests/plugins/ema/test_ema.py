@@ -128,7 +128,7 @@ def test_a_decay_that_cannot_average_is_refused(decay):
 @pytest.mark.slow
 @pytest.mark.parametrize("beside", [[], ["bf16"]])
 def test_it_conforms_on_two_ranks_and_beside_bf16(beside):
-    check_plugin(Ema(decay=0.9), beside=beside, ranks=not beside)
+    assert check_plugin(Ema(decay=0.9), beside=beside, ranks=not beside) == {}
 
 
 @pytest.mark.parametrize("name", ["average", "ema"])  # before and after bf16
