@@ -16,7 +16,9 @@ def widen_weights(run: Run, *, frozen_too: bool) -> int:
     """
     held = [p for optimizer in run.optimizers for group in optimizer.param_groups for p in group["params"]]
     chosen = {p for p in held if p.requires_grad and p.dtype in _NARROW}
-    if chosen and frozen_too:
+    if not chosen:
+        return 0
+    if frozen_too:
         chosen.update(p for p in run.model.parameters() if p.dtype in _NARROW)
     for parameter in chosen:
         parameter.grad = None
@@ -37,6 +39,10 @@ def widen_weights(run: Run, *, frozen_too: bool) -> int:
             if isinstance(module, nn.RNNBase):
                 module.flatten_parameters()
     return len(chosen)
+
+
+def has_narrow_weights(model: nn.Module) -> bool:
+    return any(map(_is_narrow, model.parameters()))
 
 
 def _is_narrow(value: object) -> bool:

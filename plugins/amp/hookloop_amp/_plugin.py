@@ -16,7 +16,7 @@ from hookloop import EngineError, Event, Run, Stage, Step, hookimpl
 from ._attention import has_fast_path, without_fast_path
 from ._dtype import choose, dtype_name, slow_on_this_cpu
 from ._layer_norm import layer_norm_in_float32
-from ._master_weights import widen_weights
+from ._master_weights import has_narrow_weights, widen_weights
 from ._recurrent import WithoutAutocast, unsafe_layers
 from ._scale import LossScale
 from ._tf32 import allowing_tf32
@@ -72,10 +72,11 @@ class Amp:
         self._scales = self._dtype is torch.float16 if self.scaler == "auto" else self.scaler
         self._warned = run.rank > 0
         # The plugin bf16 keeps the weights in 16 bits on purpose, and compensates for the rounding.
-        if "bf16.dtype" not in run.settings:
-            widened = widen_weights(run, frozen_too=self._dtype is torch.float32)
-            if widened and run.rank == 0:
-                log.info("amp: %d parameters were in 16 bits, and are now float32", widened)
+        if widens := "bf16.dtype" not in run.settings:
+            self._widen(run)
+        if not (widens and has_narrow_weights(run.model)):
+            run.decline(self.widen_at_start)
+            run.decline(self.widen_thawed)
         self._contexts: list[Callable[[], AbstractContextManager[None]]] = []
         if recurrent := unsafe_layers(run.model, run.device, self._dtype):
             self._contexts.append(WithoutAutocast(recurrent, run.device).installed)
@@ -98,6 +99,25 @@ class Amp:
             run.decline(self.around_backward)
         if run.rank == 0:
             self._announce(run.device)
+
+    def _widen(self, run: Run) -> None:
+        widened = widen_weights(run, frozen_too=self._dtype is torch.float32)
+        if widened and run.rank == 0:
+            log.info("amp: %d trained parameters were in 16 bits, and are now float32", widened)
+
+    # Other plugins may thaw frozen 16-bit weights in these two hooks.
+
+    @hookimpl(specname="pre_train", wrapper=True)
+    def widen_at_start(self, run: Run) -> Generator[None, object, object]:
+        result = yield
+        self._widen(run)
+        return result
+
+    @hookimpl(specname="report", wrapper=True)
+    def widen_thawed(self, run: Run) -> Generator[None, object, object]:
+        result = yield
+        self._widen(run)
+        return result
 
     def _announce(self, device: torch.device) -> None:
         name = dtype_name(self._dtype)

@@ -15,7 +15,18 @@ from hookloop import Engine, EngineError, Recipe, hookimpl
 from hookloop_amp import Amp, _dtype, _recurrent, _scale
 from hookloop_bf16 import Bf16
 from hookloop_gradclip import GradClip
-from kit import Events, Slope, apply, assert_same_weights, cross_entropy, descend, descent, network, points
+from kit import (
+    Events,
+    Interrupt,
+    Slope,
+    apply,
+    assert_same_weights,
+    cross_entropy,
+    descend,
+    descent,
+    network,
+    points,
+)
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)]
 
@@ -246,6 +257,28 @@ def test_a_frozen_base_stays_in_16_bits_beside_a_trained_layer():
     recipe = Recipe(model=model, step=lambda m, x: m(x).square().mean(), train_data=[torch.arange(3)])
     assert Engine(recipe, plugins=["amp"], device="cpu").train()
     assert [layer.weight.dtype for layer in model] == [torch.float32, torch.bfloat16, torch.bfloat16]
+
+
+def test_16_bit_weights_that_are_thawed_later_lose_no_update_and_resume_exactly(tmp_path):
+    class Thaw:
+        name = "thaw"
+
+        @hookimpl
+        def report(self, run):
+            run.model[1].requires_grad_(run.updates >= 2)
+
+    def trained(run_dir, *plugins):
+        model = nn.ModuleList([Slope(), Slope(start=1).requires_grad_(False)]).bfloat16()
+        optimizer = torch.optim.SGD(model.parameters(), 0.001)
+        recipe = Recipe(
+            model=model, step=lambda m, x: m[0](x) + m[1](x), optimizer=optimizer, train_data=[1] * 7
+        )
+        Engine(recipe, plugins=["amp", Thaw(), *plugins], run_dir=run_dir, device="cpu").train()
+        return model
+
+    trained(tmp_path, Interrupt(after=5))
+    assert_same_weights(model := trained(tmp_path), trained(None))
+    assert model[1].weight.item() == pytest.approx(0.995)
 
 
 @pytest.mark.parametrize("recomputed", [False, True])
