@@ -33,7 +33,9 @@ class HostBuffers:
             if (key := identity(tensor)) in copies:
                 return copies[key]
             value = tensor.detach()
-            if value.layout != torch.strided or value.is_nested or value.is_quantized or value.is_meta:
+            if type(value) is not Tensor:  # a quantized weight, say, which knows few operations
+                copies[key] = copy.deepcopy(value.cpu())
+            elif value.layout != torch.strided or value.is_nested or value.is_quantized or value.is_meta:
                 copies[key] = value if value.is_meta else value.to("cpu", copy=True)
             else:
                 spare = free.get((value.shape, value.dtype))

@@ -6,6 +6,7 @@ import logging
 import os
 import shutil
 from collections.abc import Collection
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -45,6 +46,8 @@ def make_branch(source: Path, choice: str | None, target: Path, without: Collect
                 )
                 set_aside(target / "metrics.jsonl")
                 _copy_metrics(source / "metrics.jsonl", target / "metrics.jsonl", size)
+                with suppress(OSError):  # they only spare the branch from measuring its data again
+                    shutil.copytree(source / "lengths", target / "lengths", dirs_exist_ok=True)
                 (scratch / "checkpoints").replace(target / "checkpoints")
             finally:
                 shutil.rmtree(scratch, ignore_errors=True)

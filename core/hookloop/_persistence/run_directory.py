@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from .._api.checkpoints import Checkpoints
-from .._api.recipe import Recipe
+from .._api.recipe import Recipe, eval_sets
 from .._api.run import Run
 from .._base import rng
 from .._base.atomic import remove_leftovers
@@ -313,7 +313,13 @@ class RunDirectory(CheckpointStore):
 
 
 def _following_monitor(policy: Checkpoints, recipe: Recipe) -> Checkpoints:
-    """The options with the recipe's monitor as their metric, unless they name another."""
+    """The options with the recipe's monitor as their metric, unless they name another.
+
+    Without a monitor or a set named dev, that is the first set's loss, which a plateau scheduler follows too.
+    """
+    sets = eval_sets(recipe)
+    if not recipe.monitor and policy.metric == Checkpoints.metric and sets and "dev" not in sets:
+        return dataclasses.replace(policy, metric=f"{next(iter(sets))}/loss")
     if not recipe.monitor or policy.metric not in (Checkpoints.metric, recipe.monitor):
         return policy
     if policy.mode not in (Checkpoints.mode, recipe.monitor_mode):

@@ -23,9 +23,10 @@ _OWN = (
     ".lock",
     "nonfinite-step-*.pt",
     "checkpoints",
-    "lengths",
-    "recipes",
-    "rows",
+    "checkpoints/step-*",
+    "lengths/*",
+    "recipes/*.py",
+    "rows/*.jsonl",
 )
 
 
@@ -53,12 +54,10 @@ def is_run(folder: Path) -> bool:
 
 
 def is_run_file(path: Path) -> bool:
-    """Whether `path` is, or lies in, something that a run writes for itself. That may be any run."""
+    """Whether `path` is a name under which a run, any run, writes for itself."""
     path = path.resolve()
-    return any(
-        any(fnmatch.fnmatch(part.name.lower(), pattern) for pattern in _OWN) and is_run(part.parent)
-        for part in (path, *path.parents)
-    )
+    names = {folder: path.relative_to(folder).as_posix().lower() for folder in path.parents[:2]}
+    return any(fnmatch.fnmatch(names[folder], own) and is_run(folder) for folder in names for own in _OWN)
 
 
 def read_outline(path: Path) -> dict[str, Any]:

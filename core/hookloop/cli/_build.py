@@ -11,7 +11,7 @@ from .. import Checkpoints, Engine, Recipe
 from . import _source
 from ._config import Config
 from ._console import BadSetting, logger, secrets
-from ._core import EngineError, registry, suggest
+from ._core import EngineError, jsonable, registry, suggest
 from ._core_torch import as_current_device, by_name, seed_all
 from ._options import REQUIRED, Option, Text, accepted_values, options_of, plain, typed
 
@@ -57,7 +57,9 @@ class Build:
     def engine(self, **options: Any) -> Engine:
         config = self.config
         own: dict[str, Any] = {"without": config.no_plugins, "device": config.device, "seed": config.seed}
-        return Engine(self.recipe, settings=self._arguments, **own | options)
+        return Engine(
+            self.recipe, settings=secrets.value(jsonable(self._arguments, setting=True)), **own | options
+        )
 
     def _all_plugins(self, added: dict[str, Any], listed: dict[str, Any]) -> dict[str, Any]:
         """Instances of the flags' plugins, of the recipe's, and of those that are on by default."""

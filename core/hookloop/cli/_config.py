@@ -13,7 +13,7 @@ from typing import Any
 import tomli_w
 
 from ._console import BadSetting, logger, secrets
-from ._core import run_files, suggest
+from ._core import HIDDEN, run_files, suggest
 from ._limits import TOO_DEEP, brief, require_within_limits
 
 NAME = "config.toml"
@@ -28,7 +28,7 @@ _WRITTEN = ("recipe", "directory", "plugins", "no_plugins", "device", "seed", "s
 _QUOTES = "write a Windows path in single quotes"
 _KINDS: dict[str, tuple[type | tuple[type, ...], str]] = {
     **dict.fromkeys(["recipe", "directory", "run_dir", "device"], (str, "text in quotes")),
-    **dict.fromkeys(["plugins", "no_plugins"], (list, 'a list of names, like ["amp"]')),
+    **dict.fromkeys(["plugins", "no_plugins", "secrets"], (list, 'a list of names, like ["amp"]')),
     **dict.fromkeys(["dry_run", "trace"], (bool, "true or false")),
     **dict.fromkeys(["set", "env", "defaults"], (dict, "a table")),
     "seed": (int, "a whole number from 0 to 2**63 - 1"),
@@ -68,6 +68,9 @@ class Config:
         table = {key: getattr(self, key) for key in _WRITTEN}
         table["directory"] = self.directory and str(self.directory)
         table["defaults"] = secrets.value(self.defaults)
+        # A later start may lack the environment variable that has shown such a value to be a secret.
+        if hidden := [key for key, value in self.set.items() if secrets.value(value) == HIDDEN]:
+            table["secrets"] = hidden
         text = _HEADER + tomli_w.dumps({key: value for key, value in table.items() if value is not None})
         return text.encode(errors="surrogateescape")  # a path keeps its bytes in any locale
 
@@ -85,7 +88,7 @@ def read(path: Path) -> Config:
         for key, value in table.items():
             _check(key, value)
         table["set"] = _dotted(table, written=_MARK in text)
-        secrets.learn(table)
+        secrets.learn({"secret": [table["set"].get(key) for key in table.pop("secrets", ())], **table})
         if _MARK not in text:
             _check_backslashes(table)
             table["seed_is_given"] = "seed" in table

@@ -6,13 +6,14 @@ Only this module and `_core_torch` import from those, so together they are the c
 from .._base.atomic import replacing, sync
 from .._base.errors import EngineError, suggest
 from .._base.jsonable import jsonable
-from .._base.redaction import Redactor
+from .._base.redaction import HIDDEN, Redactor
 from .._base.spool import Spool
 from .._persistence import run_files
 from .._persistence.lock import is_locked
 from .._plugins import registry
 
 __all__ = [
+    "HIDDEN",
     "EngineError",
     "Redactor",
     "Spool",

@@ -8,6 +8,7 @@ import pytest
 
 from command import engine, refusal, write_recipe
 from hookloop._base.redaction import Redactor, is_secret, redacted
+from hookloop.cli._console import secrets
 
 
 @pytest.mark.parametrize(
@@ -145,3 +146,11 @@ def test_a_changed_variable_is_named_without_any_value(recipe):
 def test_a_config_that_cannot_be_read_is_not_quoted_with_its_secret(recipe):
     Path("job.toml").write_text("[set]\nhf_token = hush")
     assert "hush" not in refusal("run", "job.toml")
+
+
+def test_a_secret_under_a_plain_name_stays_one_when_its_variable_has_gone(recipe, monkeypatch):
+    logs = [engine("run", recipe, "--run-dir=run", "--set=source=hush-environment").stderr]
+    monkeypatch.delenv("HF_TOKEN")
+    monkeypatch.setattr(secrets, "_known", set())  # as in a new process
+    logs.append(engine("run", "run", "--set=epochs=3").stderr)
+    assert holders(*logs) == {"config.toml"} and stat.S_IMODE(Path("run/config.toml").stat().st_mode) == 0o600

@@ -10,7 +10,7 @@ from command import checkpoints
 from hookloop import Checkpoints, Engine, EngineError, Recipe, hookimpl, map_tensors
 from hookloop._persistence import archive
 from hookloop._persistence.background import HostBuffers
-from kit import Events, cross_entropy, descent, network, points
+from kit import Events, assert_same_weights, cross_entropy, descent, network, points
 
 
 class Saves(Events):
@@ -103,3 +103,23 @@ def test_a_snapshot_uses_the_last_ones_memory_and_keeps_ties():
     second = buffers.snapshot(state)
     assert {second[key].data_ptr() for key in "ab"} == {first[key].data_ptr() for key in "ab"}
     assert (second["a"].tolist(), second["b"].tolist()) == ([2, 2, 2], [0, 0, 0])
+
+
+@pytest.mark.slow
+def test_a_quantized_weight_is_saved_beside_averages_and_resumed(tmp_path):
+    ao = pytest.importorskip("torchao.quantization")
+
+    def train(run_dir, epochs):
+        torch.manual_seed(0)
+        model = torch.nn.Sequential(torch.nn.Linear(32, 32).requires_grad_(False), torch.nn.Linear(32, 1))
+        ao.quantize_(model[:1], ao.Int8WeightOnlyConfig())
+        recipe = Recipe(
+            model=model, step=lambda m, x: m(x).sum(), train_data=[torch.ones(2, 32)], epochs=epochs
+        )
+        Engine(
+            recipe, plugins=["ema"], device="cpu", run_dir=run_dir, checkpoints=Checkpoints(background=True)
+        ).train()
+        return model[1]
+
+    train(tmp_path, 2)
+    assert_same_weights(train(tmp_path, 3), train(None, 3))

@@ -58,8 +58,13 @@ def test_the_best_may_come_in_the_middle_of_an_epoch(tmp_path):
 
 
 def test_a_metric_that_is_never_reported_is_pointed_out(tmp_path, caplog):
-    train(tmp_path, Checkpoints(), [1], eval_data={"dev2": [1]}, epochs=2)
+    train(tmp_path, Checkpoints(metric="dev1/loss"), [1], eval_data={"dev2": [1]}, epochs=2)
     assert caplog.text.count("did you mean 'dev2/loss'") == 1
+
+
+def test_without_a_set_named_dev_the_best_goes_by_the_first_set(tmp_path):
+    train(tmp_path, Checkpoints(), [1], step=valley, eval_data={"valid": [1], "other": [-1]}, epochs=8)
+    assert steps(tmp_path) == [3, 7, 8]
 
 
 def test_saves_come_by_windows(tmp_path):

@@ -1,5 +1,6 @@
 """Run directories of each released format still open whole. Never write those in formats/ anew."""
 
+import json
 import runpy
 import shutil
 from pathlib import Path
@@ -61,3 +62,16 @@ def test_its_weights_can_be_had(run_dir, tmp_path):
     assert_same_weights(torch.load(tmp_path / "weights.pt"), saved)
     assert load_weights(recipe(run_dir).model, run_dir) == ([], [])
     assert "dev/loss" in engine("eval", run_dir, "--checkpoint", "best").stdout
+
+
+def test_it_branches_with_a_new_rate_and_keeps_its_best(run_dir, tmp_path):
+    source = (run_dir.parent / "recipe.py").read_text()
+    (run_dir.parent / "recipe.py").write_text(source.replace("optimizer, 0.5", "optimizer, 0.25"))
+    engine("run", "--from", run_dir, "--run-dir", tmp_path / "branch")
+    rates = [line["lr"] for line in json_lines(tmp_path / "branch/metrics.jsonl") if line["kind"] == "step"]
+    assert rates[6:] == approx([0.001 / 2**6, *(0.001 / 4**n for n in range(7, 10))])
+    scores = [
+        line["dev/loss"] for line in json_lines(tmp_path / "branch/metrics.jsonl") if "dev/loss" in line
+    ]
+    best = json.loads(engine("eval", tmp_path / "branch", "--checkpoint", "best").stdout)
+    assert best["dev/loss"] == approx(min(scores), rel=0.01)
