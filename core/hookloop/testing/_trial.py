@@ -147,7 +147,7 @@ class Trial:
             "the training loss": [window.get("loss") for window in windows],
             "the learning rate": [window.get("lr") for window in windows],
             "the epochs' dev/loss": [epoch.get("dev/loss") for epoch in history],
-            "the global random generators": rng.capture(run.device),
+            "the global random generators": self.engine.state_dict()["ranks"][run.rank]["random"],
             STATE: _copied(getattr(self.plugin, "state_dict", dict)()),
         }
         for key in sorted({key for window in windows for key in window} - {"loss", "lr"}):

@@ -58,7 +58,7 @@ def job(changes):
         }
         return Recipe(**sound | {"train_data": DataLoader(points(64), 8, shuffle=True)} | changes())
 
-    return SimpleNamespace(recipe=recipe, device="cpu", seed=0)
+    return SimpleNamespace(recipe=recipe, device="cpu", seed=0, without=[])
 
 
 def told(finding):
@@ -380,7 +380,7 @@ class LossOnlyInTraining(nn.Sequential):
     ("changes", "verdict", "phrase"),
     [
         (lambda: {"step": cross_entropy, "model": network(0)}, "ok", "rounding"),
-        (lambda: {"step": cross_entropy, "train_data": of_sizes(8, 4, 12)}, "expected", "rounding"),
+        (lambda: {"step": cross_entropy, "train_data": of_sizes(8, 4, 12)}, "ok", "rounding"),
         (lambda: {"step": lambda m, b: Mean(cross_entropy(m, b), len(b[1]))}, "FAULT", "already a mean"),
         (lambda: {"model": network().append(Centred())}, "FAULT", "examples affect each other"),
         (lambda: {"model": network(0, batch_norm=True)}, "expected", "BatchNorm (1)"),
