@@ -26,9 +26,9 @@ def recipe(run_dir):
     return runpy.run_path(run_dir.parent / "recipe.py")["recipe"](batches=run_dir.name == "batches")
 
 
-def test_each_earlier_format_has_run_directories_here():
+def test_the_format_that_is_written_has_run_directories_here():
     written = Engine(recipe(RUNS[0])).state_dict()["format"]
-    assert {int(path.parent.name) for path in RUNS} >= set(range(1, written))
+    assert {int(path.parent.name) for path in RUNS} == set(range(1, written + 1))
 
 
 def test_all_state_is_taken_up(run_dir):

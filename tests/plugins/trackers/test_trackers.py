@@ -60,7 +60,7 @@ def test_a_resume_continues_the_run_and_each_point_is_there_once(store, accelera
         return run
 
     def step(model, batch):
-        streams.add(random.getstate())
+        streams.update([random.getstate()] * model.training)
         return model(batch)
 
     streams = set()
