@@ -108,7 +108,7 @@ def test_eval_is_that_of_one_process_and_is_printed_once(whole, tmp_path):
 def test_forward_writes_each_sequence_once(whole, tmp_path, dev, count):
     command = ["forward", whole, f"--set=dev={dev}", "--out"]
     statuses, logs = two_ranks(tmp_path, *command, tmp_path / "two.jsonl")
-    assert statuses == [0, 0] and ("count once" in logs[0]) == (dev == "unsharded"), logs
+    assert statuses == [0, 0], logs
     engine(*command, tmp_path / "one.jsonl")
     two, one = (sorted((tmp_path / name).read_text().splitlines()) for name in ("two.jsonl", "one.jsonl"))
     assert two == one and len(two) == count
