@@ -36,7 +36,12 @@ class Cutter(Protocol):
 
 
 class Sharding(Protocol):
-    """What the owner of the hook `strategy` returns."""
+    """What the owner of the hook `strategy` returns.
+
+    It may also have a method `connect(send, users_collectives)`, which the engine calls before `setup`.
+    `send(value)` gives every rank's value, and `users_collectives()` counts the user's own collectives.
+    `connect` returns a function that waits and sends in one, and the engine's messages then go through that.
+    """
 
     def wait(self) -> None:
         """Take part in the other ranks' steps until all have called this. It precedes each engine message."""

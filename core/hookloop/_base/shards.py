@@ -14,8 +14,13 @@ def is_sharded(value: object) -> bool:
     return isinstance(value, Tensor) and hasattr(value, "device_mesh")
 
 
+def shard_count(tensor: Any) -> int:
+    """Among how many ranks a tensor is divided. The first so many ranks together hold all of it."""
+    return tensor.device_mesh.size() if is_sharded(tensor) else 1
+
+
 def rows_of(count: int, rank: int, ranks: int) -> range:
-    """As `torch.chunk` divides them, so that the last ranks may have none."""
+    """The rows that a rank holds. They are divided as by `torch.chunk`, so the last ranks may have none."""
     size = -(-count // ranks)
     return range(min(rank * size, count), min((rank + 1) * size, count))
 
@@ -34,7 +39,7 @@ def local_shard(tensor: Tensor) -> tuple[Tensor, int]:
 
 
 def whole(tensor: Tensor) -> Tensor:
-    """All ranks call this together."""
+    """The whole of a tensor that may be sharded. All ranks call this together."""
     if not is_sharded(tensor):
         return tensor
     sent: Any = tensor.int() if tensor.dtype is torch.int16 else tensor.detach()  # no backend carries int16
@@ -42,14 +47,15 @@ def whole(tensor: Tensor) -> Tensor:
 
 
 def from_rows(rows: Tensor, shape: torch.Size, mesh: Any) -> Tensor:
-    from torch.distributed.tensor import DTensor, Shard
+    """The sharded tensor of which `rows` are this rank's part."""
+    from torch.distributed.tensor import DTensor, Shard  # noqa: PLC0415 (torch.distributed is optional)
 
     stride = torch.empty(shape, device="meta").stride()
     return DTensor.from_local(rows, mesh, [Shard(0)], shape=shape, stride=stride)
 
 
 def sharded_like(model: Any, value: Any) -> Any:
-    """`value` in shards, if it is a whole tensor of the same shape as the sharded `model`."""
+    """`value` in shards if it is a whole tensor with the shape of the sharded `model`, or else as it is."""
     if not is_sharded(model) or is_sharded(value) or getattr(value, "shape", None) != model.shape:
         return value
     rows = _own_rows(len(value), model.device_mesh)
@@ -58,7 +64,7 @@ def sharded_like(model: Any, value: Any) -> Any:
 
 
 def taking_whole_tensors(model: nn.Module) -> AbstractContextManager[object]:
-    """Where the model is sharded, `shard.copy_(whole)` takes the shard's rows, and raises nothing."""
+    """A context in which `shard.copy_(whole)` copies this rank's rows, where torch would raise."""
     return _CopyingRows() if any(map(is_sharded, model.parameters())) else nullcontext()
 
 

@@ -44,13 +44,12 @@ class ProcessGroup(Ranks):
         if dist.group.WORLD not in _own_groups:
             with _connecting():
                 tensors = messages = dist.new_group(timeout=_timeout())
-                if (
-                    "gloo" not in dist.get_backend()
-                ):  # messages go through gloo, which does not wait for a GPU
+                if "gloo" not in dist.get_backend():  # messages go through gloo, which waits for no GPU
                     messages = dist.new_group(backend="gloo", timeout=_timeout())
             _own_groups[dist.group.WORLD] = messages, tensors
         self._group, self.device_group = own = _own_groups[dist.group.WORLD]
         self._users = [group for group in process_groups() if group not in own]
+        self._carry: Callable[[Any], list[Any]] = self._wait_and_send
 
     def users_groups(self) -> list[Any]:
         """The default process group, and the others that the program had made before it built the engine."""
@@ -72,13 +71,13 @@ class ProcessGroup(Ranks):
         if self.sharding:
             self.sharding.wait()
 
+    def connect(self, sharding: Any) -> None:
+        """Let a sharding that can do so carry the engine's messages inside its own, which halves them."""
+        if hasattr(sharding, "connect"):
+            self._carry = sharding.connect(self._send, self.users_collectives)
+
     def gather(self, value: T, *, by_plugin: bool = False) -> list[T]:
-        self.wait()
-        message = pickle.dumps((by_plugin, value))
-        parts = self._exchange(len(message).to_bytes(_HEADER, "little") + message[:_ROOM], _HEADER + _ROOM)
-        longest = max(int.from_bytes(part[:_HEADER], "little") for part in parts)
-        parts = self._exchange(message, longest) if longest > _ROOM else [part[_HEADER:] for part in parts]
-        senders, values = zip(*map(pickle.loads, parts), strict=True)
+        senders, values = zip(*self._carry((by_plugin, value)), strict=True)
         if any(each is Interrupted for each in values):
             raise Interrupted
         if len(set(senders)) > 1:
@@ -87,6 +86,17 @@ class ProcessGroup(Ranks):
                 f"{senders.index(True)} but not on rank {senders.index(False)}; call it on all or on none"
             )
         return list(values)
+
+    def _wait_and_send(self, value: Any) -> list[Any]:
+        self.wait()
+        return self._send(value)
+
+    def _send(self, value: Any) -> list[Any]:
+        message = pickle.dumps(value)
+        parts = self._exchange(len(message).to_bytes(_HEADER, "little") + message[:_ROOM], _HEADER + _ROOM)
+        longest = max(int.from_bytes(part[:_HEADER], "little") for part in parts)
+        parts = self._exchange(message, longest) if longest > _ROOM else [part[_HEADER:] for part in parts]
+        return [pickle.loads(part) for part in parts]
 
     def _exchange(self, message: bytes, size: int) -> list[bytes]:
         mine = torch.from_numpy(np.frombuffer(bytearray(message.ljust(size, b"\0")), np.uint8))

@@ -10,7 +10,7 @@ from .._api.hooks import Piece, Sharding
 from .._api.run import Run
 from .._base.numbers import Number, read
 from .._base.ranks import Ranks
-from .._base.shards import is_sharded, local_shard
+from .._base.shards import local_shard, shard_count
 from .._loop.turn import Tally
 from .._optim.gradients import Gradients
 from .process_group import ProcessGroup
@@ -23,6 +23,7 @@ class Sharded(SeveralRanks):
     def __init__(
         self, run: Run, ranks: ProcessGroup, gradients: ShardedGradients, sharding: Sharding
     ) -> None:
+        ranks.connect(sharding)
         super().__init__(run, ranks)
         self._gradients, self._sharding = gradients, sharding
         self._guess: float | None = None
@@ -45,7 +46,7 @@ class Sharded(SeveralRanks):
         )
 
     def _agree_on_guess(self, tally: Tally | None, share: float = 1) -> float:
-        """Every backward pass is summed over the ranks, so they guess the turn's count before the first."""
+        """Guess the turn's count together. FSDP sums every backward pass, so all need one divisor."""
         own = (
             read([tally.loss_count])[0] * tally.batches / share
             if tally and tally.loss_count is not None
@@ -68,6 +69,8 @@ class Sharded(SeveralRanks):
 
 
 class ShardedGradients(Gradients):
+    """Gradients of which this rank holds some rows. Their norm is that of all rows on all ranks."""
+
     def __init__(self, run: Run, ranks: Ranks) -> None:
         super().__init__(run)
         self._ranks = ranks
@@ -76,8 +79,8 @@ class ShardedGradients(Gradients):
         return [local_shard(value)[0] for value in super()._values()]
 
     def _measured(self) -> list[Tensor]:
-        """A parameter that all ranks hold whole counts on the first."""
-        values = [each for each in super()._values() if is_sharded(each) or self._ranks.rank == 0]
+        """This rank's part of the norm. What several ranks hold counts on the first of them."""
+        values = [each for each in super()._values() if self._ranks.rank < shard_count(each)]
         return [local_shard(value)[0] for value in values]
 
     def norm(self, by_plugin: bool = True) -> Number:

@@ -31,7 +31,7 @@ class Rows:
 
 
 def as_rows(state: Any, *, copied: bool = False) -> Any:
-    """With `Rows` for each sharded tensor, in host memory if `copied`. All ranks call this together."""
+    """The state with `Rows` for each sharded tensor, in host memory if `copied`. All ranks call this."""
     found: dict[object, Rows] = {}
 
     def convert(tensor: Any) -> Any:
@@ -61,7 +61,7 @@ def split(state: dict[str, Any]) -> tuple[dict[str, Any], list[Tensor], list[Ten
 
 
 def new_names(path: Path, ranks: int) -> list[str]:
-    """A step may be saved twice, and its first files have to last until the second are whole."""
+    """Unused names for shard files. A step may be saved twice, and its old files must last until then."""
     token = secrets.token_hex(4)
     return [f"{path.stem}.{token}.rank-{rank}.shard" for rank in range(ranks)]
 
@@ -71,7 +71,7 @@ def files_of(path: Path) -> list[Path]:
 
 
 def remove_orphans(folder: Path) -> None:
-    """What a killed save has left. Only for whoever holds the folder's lock."""
+    """Remove the shard files that a killed save has left. The caller must hold the folder's lock."""
     for file in folder.glob("step-*.shard"):
         stem = file.name.partition(".")[0]
         if not (folder / f"{stem}.pt").exists() and not (folder / f"{stem}.damaged").exists():
@@ -80,7 +80,7 @@ def remove_orphans(folder: Path) -> None:
 
 @dataclass
 class ShardFiles:
-    """Those of one checkpoint."""
+    """The shard files of one checkpoint."""
 
     paths: list[Path]
     stand_ins: list[Tensor]
@@ -100,7 +100,7 @@ class ShardFiles:
             archive.read(part, lazily=True)
 
     def fill(self, state: dict[str, Any], mesh: Any = None) -> dict[str, Any]:
-        """With whole tensors for the stand-ins, or given a mesh, with this rank's shards."""
+        """The state with whole tensors for the stand-ins, or with this rank's shards if a mesh is given."""
         rank, ranks = (mesh.get_local_rank(), mesh.size()) if mesh else (0, 1)
         needed: set[Tensor] = set()
         map_tensors(needed.add, state)
@@ -116,6 +116,7 @@ class ShardFiles:
         return map_tensors(lambda tensor: made.get(tensor, tensor), state)
 
     def _regrouped(self, wanted: dict[int, Tensor], rank: int, ranks: int) -> dict[int, Tensor]:
+        """This rank's rows of each wanted tensor, from files that another number of ranks has written."""
         mine = {number: rows_of(len(each), rank, ranks) for number, each in wanted.items()}
         own = {
             number: torch.empty(len(mine[number]), *each.shape[1:], dtype=each.dtype, device="cpu")

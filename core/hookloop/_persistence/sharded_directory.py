@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from .._base.containers import map_tensors
 from .._base.errors import EngineError
-from .._base.shards import is_sharded
+from .._base.shards import is_sharded, shard_count
 from .._base.state_dicts import on_cpu
 from . import archive, shard_files
 from .run_directory import RunDirectory
@@ -25,10 +25,10 @@ _PATIENCE = 5  # seconds for a new file to show on a network file system
 
 
 class ShardedDirectory(RunDirectory):
-    """The first rank writes the checkpoint's own file once all shards are on disk, which makes it count."""
+    """Each rank of the first group writes a shard file. Rank 0 then writes the file that makes them count."""
 
     _commit: Callable[[], Path] | None = None
-    """For the shards that are being written in the background."""
+    """While shards are written in the background, the function that writes the checkpoint's own file."""
 
     def _newest(self, stack: ExitStack) -> dict[str, Any] | None:
         step = self._ranks.on_first(lambda: (self._claim(stack, lazily=True) or [None])[0])
@@ -58,7 +58,8 @@ class ShardedDirectory(RunDirectory):
 
     def _write(self, state: dict[str, Any], step: int, surplus: list[int]) -> Path | None:
         path, rank = checkpoint_path(self._path, step), self._ranks.rank
-        names = self._ranks.on_first(lambda: shard_files.new_names(path, self._ranks.world_size))
+        writers = max(map(shard_count, self._run.model.parameters()))
+        names = self._ranks.on_first(lambda: shard_files.new_names(path, writers))
         rest, stand_ins, rows = shard_files.split(self._without_frozen(state))
         if len(set(self._ranks.gather(hash(tuple(each.shape for each in stand_ins))))) > 1:
             raise EngineError("the ranks have different sharded tensors to save; look at the plugins' state")
@@ -66,12 +67,13 @@ class ShardedDirectory(RunDirectory):
         content: dict[str, Any] = {}
         copied = functools.partial(on_cpu, independent=bool(self._writer))
         self._ranks.on_first(lambda: content.update(self._snapshot(rest, copied)))
-        part = {"rows": rows}
+        part = {"rows": rows if rank < writers else []}
         rows = (self._writer.buffers.snapshot(part) if self._writer else on_cpu(part))["rows"]
 
         def write() -> Path:
-            archive.write(rows, own := path.with_name(names[rank]))
-            return own
+            if rank < writers:
+                archive.write(rows, path.with_name(names[rank]))
+            return path
 
         def commit() -> Path:
             return self._write_and_prune(content, step, surplus)
@@ -97,13 +99,13 @@ class ShardedDirectory(RunDirectory):
                 self._post_save(written)
 
     def _finish_write(self) -> None:
-        """Without word from the other ranks, the checkpoint cannot count."""
+        """Let this rank's write end. The checkpoint does not count without word from the other ranks."""
         self._commit = None
         with suppress(EngineError):
             self._writer and self._writer.wait()
 
     def _on_all(self, function: Callable[[], Any]) -> Any:
-        """Each rank's own result, or on all of them the first refusal."""
+        """Call `function` on every rank. If one raises an `EngineError`, all do."""
         result = problem = None
         try:
             result = function()
@@ -115,14 +117,14 @@ class ShardedDirectory(RunDirectory):
 
 
 def _read(path: Path, model: nn.Module) -> dict[str, Any]:
-    """The first rank has verified it. Of a checkpoint that is not sharded, only the rows needed are read."""
+    """Read this rank's part of a checkpoint, sharded or not, that rank 0 has verified."""
     state = upgrade(archive.read(path, lazily=True, verify=False), path)
     files = shard_files.ShardFiles.take_from(state, path)
     shards: list[Any] = list(filter(is_sharded, model.parameters()))
     divided = {each.shape for each in shards} - {each.shape for each in state["extra_parameters"]}
 
     def own(tensor: Tensor) -> Tensor:
-        """What the run keeps must not be mapped from a file that another node will remove."""
+        """Copy a tensor that the run keeps, since it is mapped from a file that rank 0 may remove."""
         return tensor if tensor.is_meta else tensor.clone()
 
     optimizers = map_tensors(lambda each: each if each.shape in divided else own(each), state["optimizers"])

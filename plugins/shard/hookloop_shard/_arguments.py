@@ -13,13 +13,15 @@ from torch import nn
 
 @contextmanager
 def kept_from_fsdp(module: nn.Module) -> Iterator[None]:
-    """Around `fully_shard`, whose own hook then comes between these two."""
+    """A context for `fully_shard`, which puts FSDP's hook between one that hides and one that shows."""
     module.register_forward_pre_hook(_on_arguments(_show), prepend=True, with_kwargs=True)
     yield
     module.register_forward_pre_hook(_on_arguments(_hide), prepend=True, with_kwargs=True)
 
 
 class _Hidden:
+    """A wrapper that FSDP does not look into."""
+
     def __init__(self, value: Any) -> None:
         self.value = value
 

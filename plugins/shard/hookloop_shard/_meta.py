@@ -11,9 +11,9 @@ _METHODS = ("init_weights", "reset_parameters")
 
 
 def materialize(model: nn.Module) -> None:
-    """In host memory, by the model's own method, so that the values are those of a single process.
+    """Give the model's meta tensors host memory, and fill them by calling the model's own method.
 
-    The submodules' methods would not do: they know nothing of what the model's constructor did after them.
+    The submodules' methods would not do, since the model's constructor may have changed what they set.
     """
     if not (empty := {name: tensor for name, tensor in tensors(model).items() if tensor.is_meta}):
         return
@@ -39,7 +39,7 @@ def tensors(model: nn.Module) -> dict[str, Tensor]:
 
 
 def replace_contents(tensor: Tensor, contents: Tensor) -> None:
-    """The object stays, and with it its ties and its place in an optimizer. `to_empty` would lose both."""
+    """Swap a tensor's contents. Unlike `to_empty`, this keeps its ties and its place in an optimizer."""
     if isinstance(tensor, nn.Parameter):
         contents = nn.Parameter(contents, tensor.requires_grad)
     vars(contents).update(vars(tensor))
@@ -47,6 +47,7 @@ def replace_contents(tensor: Tensor, contents: Tensor) -> None:
 
 
 def _unset(tensor: Tensor) -> float:
+    """The value that marks a tensor as not yet initialised."""
     if tensor.is_floating_point() or tensor.is_complex():
         return torch.nan
     return 0 if tensor.dtype is torch.bool else torch.iinfo(tensor.dtype).max

@@ -7,34 +7,39 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FSDPModule, fully_shard
 from torch.distributed.tensor import DTensor
 
 from hookloop import EngineError, Run, map_tensors
 
 from ._arguments import kept_from_fsdp
+from ._groups import Groups
 from ._meta import materialize, replace_contents, tensors
 from ._torch_private import has_gradient_hooks, hide_sharding, is_view
 from ._unit import Unit
 
 
 class Caller(nn.Module):
-    """Makes any function the forward of an FSDP module, so that a step may call any method of the model."""
+    """FSDP's root module. Its forward calls a given function, so a step may use any method of the model."""
 
     def forward(self, function: Callable[[], Any]) -> Any:
         return function()
 
 
 class ShardedModel:
-    def __init__(self, run: Run, blocks: dict[str, nn.Module]) -> None:
+    """The run's model under FSDP, with a unit for each block and a last one for all other parameters."""
+
+    def __init__(self, run: Run, blocks: dict[str, nn.Module], group_size: int | None) -> None:
+        self.device, self.groups = run.device, Groups(run, group_size)
+        self.mesh = self.groups.mesh
         _require_shardable(run)
         _materialize_on_first(run)
-        self._device = run.device
-        self.mesh = DeviceMesh.from_group(dist.new_group(), run.device.type)  # the default one is the user's
+        for module in run.model.modules():
+            if isinstance(module, nn.RNNBase):
+                vars(module)["flatten_parameters"] = _leave_unflattened
         self.units: list[Unit] = []
         self.shards: dict[Tensor, Tensor] = {}
-        """By the parameters that they have replaced."""
+        """The sharded parameter for each parameter that it has replaced."""
         self._seen: set[nn.Module] = set()
         for name, block in blocks.items():
             block.register_forward_hook(_without_views)
@@ -49,9 +54,9 @@ class ShardedModel:
                 hide_sharding(module)
 
     def end_backward(self) -> None:
-        """FSDP reduces what has gradients, frees what is gathered, and forgets the order of past calls."""
+        """Run an empty backward pass, at whose end FSDP reduces pending gradients and frees all blocks."""
         with torch.enable_grad():
-            self.root.empty(torch.zeros((), device=self._device, requires_grad=True).clone).backward()
+            self.root.empty(torch.zeros((), device=self.device, requires_grad=True).clone).backward()
 
     def _shard(self, name: str, module: nn.Module) -> None:
         own = [each for each in module.modules() if each not in self._seen]
@@ -72,12 +77,13 @@ class ShardedModel:
             _release(parameter)
 
     def _take_first_ranks(self, tensor: Tensor) -> None:
+        """Put the tensor on the device, with the values that it has on rank 0."""
         if tensor.is_meta:
-            replace_contents(tensor, torch.empty(tensor.shape, dtype=tensor.dtype, device=self._device))
+            replace_contents(tensor, torch.empty(tensor.shape, dtype=tensor.dtype, device=self.device))
         tensor.grad = None
-        tensor.data = tensor.data.to(self._device).contiguous()
+        tensor.data = tensor.data.to(self.device).contiguous()
         if tensor.numel():
-            dist.broadcast(tensor.data.view(-1).view(torch.uint8), 0, self.mesh.get_group())
+            dist.broadcast(tensor.data.view(-1).view(torch.uint8), 0, self.groups.everyone)
 
 
 def tensors_in(value: Any) -> list[Tensor]:
@@ -91,8 +97,16 @@ def tensors_in(value: Any) -> list[Tensor]:
     return found
 
 
+def _leave_unflattened() -> None:
+    """Stands in for a recurrent layer's `flatten_parameters`.
+
+    On CUDA that moves the weights into a buffer of cuDNN's. FSDP would go on gathering into its own, and the
+    layer would compute with its first weights for ever.
+    """
+
+
 def _without_views(block: nn.Module, inputs: Any, output: Any) -> Any:
-    """An in-place change of a view would drop the hook by which FSDP gathers the block for its backward."""
+    """Copy the views in a block's output, since changing one in place would drop FSDP's backward hook."""
     views = {tensor for tensor in tensors_in(output) if tensor.requires_grad and is_view(tensor)}
     return (
         map_tensors(lambda tensor: tensor.clone() if tensor in views else tensor, output) if views else None
@@ -100,7 +114,7 @@ def _without_views(block: nn.Module, inputs: Any, output: Any) -> Any:
 
 
 def _release(parameter: Tensor) -> None:
-    """Whoever still holds it finds its shape, but can neither keep its memory nor train it."""
+    """Free the memory of a replaced parameter. It keeps its shape, and a gradient for it is an error."""
     nothing = parameter.new_full((), torch.nan if parameter.is_floating_point() else 0)
     parameter.data = nothing.expand(parameter.shape)
     if parameter.requires_grad:

@@ -17,7 +17,7 @@ _BY_ELEMENT = {getattr(torch.optim, name) for name in _NAMES.split()}
 
 
 def on_shards(given: Any, shards: dict[Tensor, Tensor], model: nn.Module) -> Any:
-    """The recipe's optimizers, which may have been made for the parameters that `shards` have replaced."""
+    """Make the recipe's optimizers, and give them the shards in place of any parameters from before."""
     made = given(model) if callable(given) else given
     for optimizer in _listed(made):
         for group in optimizer.param_groups:
@@ -42,7 +42,7 @@ def _like(shard: Any, value: Any) -> Any:
 
 
 def require_same_updates(optimizer: Optimizer, mesh: DeviceMesh, device: torch.device) -> None:
-    """Try one of its kind on a small matrix, whole and in shards. All ranks come to the same verdict."""
+    """Refuse an optimizer whose class updates a small matrix differently when that is sharded."""
     kind = type(optimizer)
     if kind in _BY_ELEMENT:
         return
@@ -62,7 +62,7 @@ def require_same_updates(optimizer: Optimizer, mesh: DeviceMesh, device: torch.d
 
 
 def _trained(like: Optimizer, place: Callable[[Tensor], Tensor], ranks: int) -> Tensor:
-    """How far three updates move a matrix."""
+    """The change of a fixed matrix after three updates by an optimizer like `like`."""
     generator = torch.Generator().manual_seed(0)
     rows = 4 * ranks + 1
     start, *gradients = torch.randn(4, rows, 6, generator=generator, dtype=torch.float32, device="cpu")

@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import ClassVar
 
+from torch import nn
+
 from hookloop import Run, hookimpl
 
 from . import _blocks
@@ -27,8 +29,20 @@ class Shard:
             "by default the members of each outermost ModuleList"
         },
     )
+    group_size: int | None = field(
+        default=None,
+        metadata={
+            "help": "how many ranks share one copy of the model, such as those of one node; the groups are "
+            "replicas of each other; by default all ranks"
+        },
+    )
 
     def __post_init__(self) -> None:
+        if self.group_size is not None and (type(self.group_size) is not int or self.group_size < 2):
+            raise ValueError(
+                f"shard: group_size must be a whole number of at least 2, not {self.group_size!r}; "
+                "for a whole model on each rank, leave the plugin out"
+            )
         if self.blocks is None:
             return
         given = [self.blocks] if isinstance(self.blocks, str | type) else self.blocks
@@ -44,29 +58,34 @@ class Shard:
             for method in (self.start, self.backward, self.optimizer_step):
                 run.decline(method)
             return None
-        from . import _model, _optimizers, _strategy  # FSDP takes a second to import
+        return self._divide(run, blocks)
 
-        self._model = _model.ShardedModel(run, blocks)
+    def _divide(self, run: Run, blocks: dict[str, nn.Module]) -> object:
+        from . import _model, _optimizers, _strategy  # noqa: PLC0415 (FSDP takes a second to import)
+
+        self._model = _model.ShardedModel(run, blocks, self.group_size)
         if run.recipe.optimizer is not None and not isinstance(run.recipe.optimizer, type):
             run.recipe.optimizer = partial(_optimizers.on_shards, run.recipe.optimizer, self._model.shards)
         self._sharding = _strategy.Sharding(run, self._model)
         if run.rank == 0:
-            self._announce(run)
+            self._log_sizes(run)
         return self._sharding
 
-    def _announce(self, run: Run) -> None:
+    def _log_sizes(self, run: Run) -> None:
         *blocks, rest = (sum(shard.numel() for shard in unit.shards) for unit in self._model.units)
         sizes = (
             f"{len(blocks)} blocks of up to {max(blocks, default=0):,} parameters, and {rest:,} outside them"
         )
-        log.info("shard: over %d ranks, %s", run.world_size, sizes)
+        size = self._model.mesh.size()
+        groups = f" in each of {run.world_size // size} groups" * (size < run.world_size)
+        log.info("shard: over %d ranks%s, %s", size, groups, sizes)
         if self.blocks is None and not blocks:
             log.warning("shard: there are no blocks, so each step gathers the whole model; set shard.blocks")
 
     @hookimpl(specname="grad_transforms")
     def start(self, run: Run) -> None:
-        """This hook follows every `setup`, in which a plugin may cast the model or wrap the step."""
-        from ._optimizers import require_same_updates
+        """Start FSDP. This hook comes after every `setup`, where plugins cast the model or wrap the step."""
+        from ._optimizers import require_same_updates  # noqa: PLC0415 (as in _divide)
 
         for optimizer in run.optimizers:
             require_same_updates(optimizer, self._model.mesh, run.device)
@@ -82,7 +101,7 @@ class Shard:
 
     @hookimpl(wrapper=True)
     def optimizer_step(self) -> Generator[None, object, object]:
-        from torch.distributed.tensor.experimental import implicit_replication
+        from torch.distributed.tensor.experimental import implicit_replication  # noqa: PLC0415 (as above)
 
         with implicit_replication():  # a multi-tensor kernel may get whole parameters beside shards
             return (yield)

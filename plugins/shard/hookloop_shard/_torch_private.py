@@ -4,7 +4,7 @@ from torch import Tensor, nn
 
 
 def is_view(tensor: Tensor) -> bool:
-    """No public name tells."""
+    """Whether the tensor is a view of another, which no public name tells."""
     return tensor._base is not None
 
 
@@ -17,4 +17,5 @@ def hide_sharding(module: nn.Module) -> None:
 
 
 def has_gradient_hooks(tensor: Tensor) -> bool:
+    """Whether a gradient hook is registered on the tensor. Torch has no public list of them."""
     return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)

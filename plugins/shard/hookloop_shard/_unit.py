@@ -17,13 +17,16 @@ from hookloop import EngineError, local_shard
 
 
 class Unit:
+    """A block, or all parameters outside the blocks. A set of its parameters is an int, with a bit each."""
+
     def __init__(self, name: str, module: Any, slots: list[tuple[nn.Module, str]]) -> None:
         self.name, self.module, self._slots = name, module, slots
         self.shards = self._registered()
-        self.used: set[int] = set()
+        self._used = 0
         """The parameters to which this rank has given a gradient in this window."""
         self._whole: list[Tensor] = []
-        self._pending: set[int] = set()
+        self._pending = 0
+        """The parameters that have a gradient or a placeholder which FSDP has not reduced yet."""
         self._placeholders: set[int] = set()
 
     def _registered(self) -> list[Tensor]:
@@ -34,7 +37,7 @@ class Unit:
         return bool(self._slots) and not isinstance(getattr(*self._slots[0]), DTensor)
 
     def require_same_parameters(self) -> None:
-        """FSDP would put the old one back, in silence."""
+        """Refuse a parameter that has been replaced, since FSDP would silently put the old one back."""
         for (module, name), shard in zip(self._slots, self.shards, strict=True):
             if getattr(module, name, None) is not shard:
                 raise EngineError(
@@ -51,7 +54,7 @@ class Unit:
             )
 
     def watch(self) -> None:
-        """FSDP keeps the same whole parameters from one gathering to the next, and so their hooks."""
+        """Put gradient hooks on the whole parameters, which are the same objects in every gather."""
         self.module.unshard()
         self._whole = self._registered()
         unit = weakref.proxy(self)  # Python cannot collect a cycle through a tensor's hooks
@@ -67,7 +70,7 @@ class Unit:
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _require_unwritten(self, *_: Any) -> None:
-        """What a forward writes goes into the gathered copy, and is freed with it."""
+        """Refuse a first forward pass that writes to a parameter. Only the gathered copy would change."""
         if not torch.is_grad_enabled():
             return
         self._first_call.remove()
@@ -89,25 +92,34 @@ class Unit:
         if parameter.grad is None or number in self._placeholders:
             return
         if not self._pending:
-            self.add_placeholders(n for n, each in enumerate(self._whole) if each.requires_grad)
-        self._pending.add(number)
-        self.used.add(number)
+            self.add_placeholders(bits(each.requires_grad for each in self._whole))
+        self._pending |= 1 << number
+        self._used |= 1 << number
 
-    def add_placeholders(self, numbers: Iterable[int]) -> None:
-        for number in numbers:
-            self._pending.add(number)
-            if (parameter := self._whole[number]).grad is None:
+    def add_placeholders(self, parameters: int) -> None:
+        self._pending |= parameters
+        for number, parameter in enumerate(self._whole):
+            if parameters >> number & 1 and parameter.grad is None:
                 parameter.grad = parameter.new_zeros(()).expand(parameter.shape)
                 self._placeholders.add(number)
 
-    def take_pending(self) -> tuple[int, ...]:
+    def take_pending(self) -> int:
         """The parameters whose gradients FSDP has just taken, to reduce them."""
-        numbers = tuple(sorted(self._pending))
-        self._pending.clear()
+        pending, self._pending = self._pending, 0
         self._placeholders.clear()
-        return numbers
+        return pending
+
+    def take_used(self) -> int:
+        used, self._used = self._used, 0
+        return used
 
     def forget(self) -> None:
-        """What a backward that failed has left."""
-        for number in self.take_pending():
-            self._whole[number].grad = None
+        """Drop the gradients that a failed backward pass has left."""
+        self.take_pending()
+        for parameter in self._whole:
+            parameter.grad = None
+
+
+def bits(flags: Iterable[bool]) -> int:
+    """An int whose n-th bit is the n-th flag."""
+    return sum(flag << number for number, flag in enumerate(flags))

@@ -8,10 +8,13 @@ import resource
 import sys
 import weakref
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import torch
+import torch.distributed as dist
 from torch import nn
+from torch.distributed.fsdp import FSDPModule
 from torch.utils.checkpoint import checkpoint
 
 from hookloop import (
@@ -34,7 +37,7 @@ from hookloop_microbatch import Microbatch
 from hookloop_shard import Shard
 from kit import Events, Interrupt
 
-RANK, RANKS = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
+RANK, RANKS = 0, 1  # until `main` forks
 WINDOW = 6  # batches on all ranks together, which one, two and three ranks can all share
 
 
@@ -269,29 +272,86 @@ class Halves:
         return [(part, {}) for part in parts or [rows]]
 
 
-def pieces(folder):
-    """Memory runs out on one rank between two blocks: in a forward, a backward and an evaluation."""
+def cramped(where):
+    """A step function that runs out of memory between two blocks in batch 7, when the ranks have a plan."""
 
     def fail(*_):
         raise torch.OutOfMemoryError("out of memory")
 
-    def cramped(where):
-        def run(model, batch):
-            def call(block, hidden, expert):
-                large = len(hidden) > 1 and batch.get("number", 7) == 7
-                if large and block is model.blocks[1]:
-                    hidden.register_hook(fail) if where == "backward" and model.training else fail()
-                return block(hidden, expert)
+    def run(model, batch):
+        def call(block, hidden, expert):
+            large = len(hidden) > 1 and batch.get("number", 7) == 7
+            if large and block is model.blocks[1]:
+                hidden.register_hook(fail) if where == "backward" and model.training else fail()
+            return block(hidden, expert)
 
-            return step(model, batch, call=call)
+        return step(model, batch, call=call)
 
-        return run
+    return run
 
+
+def pieces(folder):
+    """Memory runs out on one rank: in a forward pass, a backward pass and an evaluation."""
     results = [
         trained(engine(Halves(), step=cramped(where), eval_data=None)) for where in ("forward", "backward")
     ]
     data = [{"text": batch["text"][: 1 + n]} for n, batch in enumerate(batches(5))]
     return results, engine(step=cramped("forward")).evaluate(data[RANK::RANKS])
+
+
+def leaving_out(blocks):
+    """A step function that leaves out the blocks whose numbers `blocks(batch's number)` gives."""
+
+    def run(model, batch):
+        skipped = [model.blocks[n] for n in blocks(batch["number"])]
+        return step(model, batch, call=lambda block, x, n: x if block in skipped else block(x, n))
+
+    return run
+
+
+def changing_paths(folder):
+    """In mid-run all ranks leave their plan, as under LayerDrop. Then one stops short of its end."""
+    dropped = {3: [1], 4: [1], 5: [1], 7: [0, 2], 9: [2]}
+    together = leaving_out(lambda number: dropped.get(number // 2, []))
+    found = trained(engine(step=together, count=22, window=2, eval_data=None))
+    short = engine(step=leaving_out(lambda number: [1, 2] * (number in (3, 4))))
+    return found, short.evaluate(batches(8)[RANK::RANKS])
+
+
+def talking_late(folder):
+    """From a later window on, the step function calls `run.gather` between two blocks."""
+
+    def asking(model, batch, run):
+        def call(block, hidden, expert):
+            if run.updates >= 2 and block is model.blocks[1]:
+                assert run.gather(RANK) == list(range(RANKS))
+            return block(hidden, expert)
+
+        return step(model, batch, call=call)
+
+    return trained(engine(step=asking, count=12, window=2, eval_data=None))
+
+
+def flatten_as_cudnn_does(self):
+    weights = self._flat_weights
+    if all(type(each) is nn.Parameter for each in weights):
+        with torch.no_grad():
+            buffer = torch.cat([each.flatten() for each in weights])
+            for weight, part in zip(weights, buffer.split([each.numel() for each in weights]), strict=True):
+                weight.set_(part.view_as(weight))
+
+
+def recurrent(folder):
+    """One layer is a block and one is outside. The step flattens the weights too, as many models do."""
+
+    def unrolled(model, batch):
+        model.layers[0].flatten_parameters()
+        return (model.last(model.layers[0](batch["text"].double()[..., None])[0])[0] - 1).square().mean()
+
+    torch.manual_seed(0)
+    with mock.patch.object(nn.RNNBase, "flatten_parameters", flatten_as_cudnn_does):
+        model = nn.ModuleDict({"layers": nn.ModuleList([nn.LSTM(1, 3)]), "last": nn.GRU(3, 2)}).double()
+        return trained(engine(model=model, step=unrolled, count=6, window=2, eval_data=None))
 
 
 def micro_batches(folder):
@@ -412,6 +472,17 @@ def taken_over(folder):
     return [trained(saving(each, epochs=4)) for each in sorted(folder.iterdir())]
 
 
+def in_groups(folder):
+    """On four ranks: two groups of two, then one of four, then two of two again. The data is uneven."""
+    found = []
+    for epochs, size in enumerate([2, None, 2], 1):
+        plugins = GradClip(noise=0.01, norm=0.5), (events := Events())
+        made = saving(folder, *plugins, epochs=epochs, count=10, window=4, shard=Shard(group_size=size))
+        found.append((trained(made), [event.metrics["grad_norm"] for event in events.windows]))
+    load_weights(model := Net().double(), folder)
+    return found, dict(model.state_dict())
+
+
 def as_replicas(folder):
     saving(folder, epochs=1).train()
     return trained(saving(folder, epochs=2, shard=False))
@@ -431,6 +502,7 @@ AS_ONE_PROCESS = [
         scored,
         meta,
     ),
+    *(changing_paths, talking_late, recurrent),
     *(chosen_blocks, changed_in_place, large_noise, side_channels, saved, taken_over, as_replicas),
 ]
 
@@ -444,6 +516,41 @@ def held(folder):
     parameters = [each for each in made.run.model.parameters() if each.ndim]
     moments = [made.run.optimizers[0].state[each]["exp_avg"] for each in parameters if each.grad is not None]
     return [(local_shard(each)[0].numel(), each.numel()) for each in [*parameters, *moments]]
+
+
+def messages(folder):
+    """The blocking messages of a late window: few blocks, many, and with a collective of the step's."""
+
+    def deep(model, batch):
+        hidden = torch.full([2], batch["number"] / 9).double()
+        for block in model:
+            hidden = block(hidden)
+        if talks:
+            dist.all_reduce(torch.ones(1))
+        return hidden.mean()
+
+    counts = []
+    for depth, talks in (2, False), (9, False), (9, True):  # noqa: B007
+        model = nn.ModuleList(nn.Linear(2, 2) for _ in range(depth)).double()
+        made = engine(model=model, step=deep, count=10, window=2, eval_data=None)
+        with mock.patch.object(dist, "all_gather", wraps=dist.all_gather) as message:
+            so_far = [message.call_count for _ in made.steps()]
+        counts.append(so_far[3] - so_far[2])
+    return counts
+
+
+def replicas_agree(folder):
+    """A rank's own rows, after random rounding and an `init` that draws other weights on each rank."""
+    with torch.device("meta"):
+        model = Meta()
+
+    def init(model):
+        local_shard(model.head.bias.detach())[0].fill_(RANK)
+
+    made = engine(Bf16(), model=model, init=init, window=4, count=6, shard=Shard(group_size=2))
+    made.train()
+    rows = [local_shard(each.detach())[0] for each in made.run.model.parameters() if each.ndim]
+    return torch.cat([each.flatten() for each in rows]), refusal(lambda: engine(shard=Shard(group_size=3)))
 
 
 def freed(folder):
@@ -500,10 +607,31 @@ class FullDisk:
 
 
 def refusals(folder):
-    def skipping(model, batch):
-        return step(
-            model, batch, call=lambda block, x, n: x if block is model.blocks[RANK % 2] else block(x, n)
-        )
+    def late(number):
+        return [1] * (number == 7)
+
+    def no_wrong_rows():
+        """Rank 0 has computed with zeros for rank 1's rows, and must not get that result."""
+        right, results = leaving_out(late), []
+        made = engine(forward=lambda model, batch: results.append(right(model, batch)) or torch.ones(1))
+        rows = []
+        try:
+            rows.extend(made.forward([each | {"text": each["text"][:1]} for each in batches(8)[RANK::RANKS]]))
+        finally:
+            assert len(rows) == 3 and len(results) == 3 + (RANK == 0)
+
+    def before_collective(model, batch):
+        mean = leaving_out(late)(model, batch)
+        dist.all_reduce(torch.ones(1))
+        return mean
+
+    def old_torch(where):
+        with mock.patch.object(FSDPModule, "reset_iter_state", create=True):
+            del FSDPModule.reset_iter_state
+            try:
+                engine(Halves(), step=cramped(where), eval_data=None).train()
+            finally:
+                FSDPModule.reset_iter_state = None  # for `patch` to replace
 
     def penalty(model, batch):
         inputs = torch.ones(8, dtype=torch.float64, requires_grad=True)
@@ -556,7 +684,12 @@ def refusals(folder):
 
     half = type("Half", (Net,), {"init_weights": lambda self: self.head.reset_parameters()})
     cases = {
-        "paths": lambda: engine(step=skipping).train(),
+        "paths": lambda: engine(step=leaving_out(lambda number: [number % 2])).train(),
+        "late paths": lambda: engine(step=leaving_out(late)).train(),
+        "late paths in forward": no_wrong_rows,
+        "late paths before a collective": lambda: engine(step=before_collective).train(),
+        "old torch, forward": lambda: old_torch("forward"),
+        "old torch, backward": lambda: old_torch("backward"),
         "penalty": lambda: engine(step=penalty).train(),
         "outside": lambda: engine(
             step=lambda model, batch: model.blocks[1].down(torch.ones(13).double())
@@ -587,9 +720,24 @@ def refusals(folder):
     return {name: refusal(case) for name, case in cases.items()}
 
 
-if __name__ == "__main__":
-    folder, results = Path(sys.argv[1]), {}
-    for name in sys.argv[2:]:
+def main(folder, names):
+    """The ranks are forks of this process, so that torch is imported once."""
+    global RANK, RANKS
+    import torch._dynamo
+
+    RANKS, children, results = int(os.environ["WORLD_SIZE"]), [], {}
+    for rank in range(1, RANKS):
+        if not (child := os.fork()):
+            RANK, children = rank, []
+            break
+        children.append(child)
+    os.environ["RANK"] = str(RANK)
+    for name in names:
         print("case", name, flush=True)
         results[name] = copy.deepcopy(globals()[name](folder / name))
         torch.save(results, folder / f"{RANK}.pt")
+    sys.exit(any(os.waitpid(child, 0)[1] for child in children))
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]), sys.argv[2:])

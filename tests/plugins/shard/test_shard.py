@@ -3,9 +3,10 @@
 import logging
 import os
 import shutil
+import signal
 import subprocess
 import sys
-from contextlib import ExitStack
+from contextlib import suppress
 from types import SimpleNamespace
 
 import pytest
@@ -29,14 +30,16 @@ def launch(folder, ranks, names):
     """What each rank found in each case. The ranks get torchrun's variables, and have to leave cleanly."""
     env = os.environ | {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "WORLD_SIZE": str(ranks)}
     env |= {"OMP_NUM_THREADS": "1", "HOOKLOOP_TIMEOUT_MINUTES": "2"}
-    with ExitStack() as stack:
-        log, jobs = stack.enter_context((folder / "log").open("w")), []
-        for rank in range(ranks):
-            command = [sys.executable, cases.__file__, folder, *names]
-            job = subprocess.Popen(command, env=env | {"RANK": str(rank)}, stdout=log, stderr=log)
-            jobs.append(stack.enter_context(job))
-            stack.callback(job.kill)
-        assert [job.wait(450) for job in jobs] == [0] * ranks, (folder / "log").read_text()
+    command = [sys.executable, cases.__file__, folder, *names]
+    with (folder / "log").open("w") as log:
+        job = subprocess.Popen(command, env=env, stdout=log, stderr=log, start_new_session=True)
+    try:
+        assert job.wait(450) == 0, (folder / "log").read_text()
+    except BaseException:
+        with suppress(ProcessLookupError):
+            os.killpg(job.pid, signal.SIGKILL)
+        job.wait()
+        raise
     found = [torch.load(folder / f"{rank}.pt") for rank in range(ranks)]
     return SimpleNamespace(folder=folder, **{name: [each[name] for each in found] for name in names})
 
@@ -45,7 +48,7 @@ def launch(folder, ranks, names):
 def two(tmp_path_factory):
     folder = tmp_path_factory.mktemp("two")
     cases.saving(folder / "taken_over" / "alone").train()
-    return launch(folder, 2, [*COMPARED, "held", "freed", "narrow", "resumed", "refusals"])
+    return launch(folder, 2, [*COMPARED, "held", "messages", "freed", "narrow", "resumed", "refusals"])
 
 
 def assert_close(found, expected, name=""):
@@ -69,12 +72,26 @@ def test_sharded_ranks(two, tmp_path):
     """One test, so that parallel workers do not each start the job."""
     assert_as_one_process(two, COMPARED, tmp_path)
     assert two.freed == [True, True]
+    assert two.messages == [[8, 8, 10]] * 2
     for check in (_holds_half, _bf16_learns, _resumes_exactly, _refuses, _prunes_shards):
         check(two)
     _survives_damage(shutil.copytree(two.folder / "saved", tmp_path / "damaged"))
     shutil.copytree(two.folder / "saved", tmp_path / "three" / "taken_over" / "two")
     cases.saving(tmp_path / "three" / "taken_over" / "alone").train()
     assert_as_one_process(launch(tmp_path / "three", 3, ON_THREE), ON_THREE, tmp_path / "again")
+
+
+@pytest.mark.slow
+@needs_ranks
+def test_groups_of_shards_train_as_one_process_and_resume_on_another_layout(tmp_path):
+    four = launch(tmp_path, 4, ["in_groups", "replicas_agree"])
+    assert_as_one_process(four, ["in_groups"], tmp_path / "alone")
+    last = torch.load(max((tmp_path / "in_groups").glob("checkpoints/*.pt")), weights_only=True)
+    assert len(last["shards"]["files"]) == 2
+    rows, refusals = zip(*four.replicas_agree, strict=True)
+    assert rows[0].equal(rows[2]) and rows[1].equal(rows[3])
+    assert len(rows[0]) + len(rows[1]) == sum(each.numel() for each in cases.Net().parameters() if each.ndim)
+    assert all("4 ranks cannot be divided into groups of 3" in each for each in refusals)
 
 
 def _holds_half(two):
@@ -104,6 +121,11 @@ def _resumes_exactly(two):
 def _refuses(two):
     expected = {
         "paths": "different paths through the blocks: rank 0 needs blocks.1, while rank 1 needs blocks.0",
+        "late paths": "rank 0 needs blocks.1, while rank 1 needs blocks.2",
+        "late paths in forward": "EngineError: shard: the ranks took different paths",
+        "late paths before a collective": "rank 0 needs blocks.1, while rank 1 needs blocks.2",
+        "old torch, forward": "None",
+        "old torch, backward": "a backward pass failed on rank 1 (OutOfMemoryError: out of memory)",
         "penalty": "gradient penalty",
         "outside": "whole only inside a call of that block",
         "regulariser": "computed from shards",
@@ -186,11 +208,14 @@ def test_the_default_blocks_are_the_called_members_of_the_outermost_lists(caplog
     assert list(choose(model, ["Block", "pairs"], quiet=True)) == ["pairs.0.0", "deep.0.0"]
 
 
-def test_bad_blocks_are_refused_in_one_process_too():
+def test_bad_options_are_refused_in_one_process_too():
     with pytest.raises(EngineError, match=r"'Blok' in blocks.*did you mean 'Block'"):
         cases.engine(shard=Shard(blocks="Blok"))
     with pytest.raises(TypeError, match="list of names"):
         Shard(blocks=[3])
+    for size in (1, 2.0, "2", True):
+        with pytest.raises(ValueError, match="group_size must be a whole number of at least 2"):
+            Shard(group_size=size)
     assert Shard(blocks=[cases.Block]).blocks == ("Block",)
 
 
