@@ -1,4 +1,4 @@
-"""Ten times the steps: does anything grow?"""
+"""Whether the time for a step or the peak memory grows in a run that is ten times as long."""
 
 import statistics
 import sys
@@ -14,7 +14,7 @@ from ._rounds import alternate, duration, in_a_new_process, ratio, show
 
 def _train(device: torch.device, steps: int) -> tuple[float, float]:
     """Seconds per step, and the peak of this process's memory and the GPU's, in bytes."""
-    import resource
+    import resource  # noqa: PLC0415 (Windows lacks it)
 
     per_step = measure(ours, tiny.work(device, steps)).per_step
     assert per_step is not None

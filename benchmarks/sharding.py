@@ -13,6 +13,7 @@ from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -28,6 +29,13 @@ from ._rounds import alternate, duration, ratio, show
 T = TypeVar("T")
 
 RANKS, BLOCKS, ROWS = 2, 12, 64
+DELAY = 1e-3
+"""Seconds that are added to each of the engine's messages, to stand for many ranks on a network."""
+BASELINES = {
+    "replicas": "hand-written DDP",
+    "shards": "hand-written FSDP2",
+    "shards, 1 ms more for a message": "hand-written FSDP2",
+}
 STRATEGIES = {"replicas": [], "shards": ["shard"]}
 
 
@@ -121,7 +129,7 @@ class Clock:
             self.tick(event.metrics["loss"])
 
     def result(self, model: nn.Module) -> tuple[float, Tensor]:
-        """Seconds per step after the second, and a few weights."""
+        """The seconds for a step after the second one, and a few of the weights."""
         weights = local_shard(next(model.parameters()).detach())[0][0].cpu().clone()
         return (self.times[-1] - self.times[1]) / (len(self.times) - 2), weights
 
@@ -130,6 +138,21 @@ def _ours(device: torch.device, width: int, steps: int, plugins: list[Any]) -> t
     engine = _engine(device, width, steps, [*plugins, clock := Clock()])
     engine.train()
     return clock.result(engine.run.model)
+
+
+def _delayed(device: torch.device, width: int, steps: int) -> tuple[float, Tensor]:
+    """The engine's messages go through `dist.all_gather`, which FSDP does not use."""
+    all_gather, sent = dist.all_gather, []
+
+    def slow(*arguments: Any) -> Any:
+        sent.append(time.sleep(DELAY))
+        return all_gather(*arguments)
+
+    with mock.patch.object(dist, "all_gather", slow):
+        result = _ours(device, width, steps, ["shard"])
+    if len(sent) < steps:
+        raise Different("the engine's messages were not delayed")
+    return result
 
 
 def _by_hand(device: torch.device, width: int, steps: int, sharded: bool) -> tuple[float, Tensor]:
@@ -158,8 +181,13 @@ def _times(
         "replicas": partial(_ours, *work, []),
         "hand-written FSDP2": partial(_by_hand, *work, True),
         "shards": partial(_ours, *work, ["shard"]),
+        "shards, 1 ms more for a message": partial(_delayed, *work),
     }
     return alternate(sides, rounds)
+
+
+def _all_times(device: torch.device, sizes: dict[int, int], rounds: int) -> dict[int, Any]:
+    return {width: _times(device, width, steps, rounds) for width, steps in sizes.items()}
 
 
 def _as_rank(rank: int, port: int, kind: str, function: Callable[..., T], *arguments: Any) -> T:
@@ -201,14 +229,19 @@ def main(device: torch.device, rounds: int = 5, steps: int = 4, width: int = 512
         return
     if peaks and (device.type != "cpu" or os.path.exists("/proc/self/clear_refs")):
         memory(device, width)
-    results = _on_ranks(device, _times, width, steps, rounds)[0]
+    sizes = {width: steps, width // 4: 3 * steps}  # messages weigh more in a short step
+    for each, results in _on_ranks(device, _all_times, sizes, rounds)[0].items():
+        _show_times(results, each, rounds)
+
+
+def _show_times(results: dict[str, list[tuple[float, Tensor]]], width: int, rounds: int) -> None:
     for name, ((_, weights), *_) in results.items():
         if not torch.allclose(weights, results["hand-written DDP"][0][1], atol=2e-5):
             raise Different(f"{name} ended with other weights")
     times = {name: [seconds for seconds, _ in each] for name, each in results.items()}
-    baselines = [each for each in list(times.values())[::2] for _ in range(2)]
     rows = [
-        [name, duration(times[name]), ratio(times[name], base)]
-        for name, base in zip(times, baselines, strict=True)
+        [name, duration(each), ratio(each, times[BASELINES[name]]) if name in BASELINES else "1"]
+        for name, each in times.items()
     ]
-    show(f"A step of {ROWS} rows on each rank; {rounds} rounds", ["", "per step", "ratio (range)"], rows)
+    title = f"A step of {ROWS} rows on each rank, {BLOCKS} blocks of width {width}; {rounds} rounds"
+    show(title, ["", "per step", "ratio (range)"], rows)

@@ -1,1 +1,1 @@
-"""`make check-gpu`: the verdict of a real device, in one report."""
+"""`make check-gpu`: checks and timings on a real device, in one report."""

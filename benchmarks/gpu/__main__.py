@@ -15,7 +15,7 @@ from pathlib import Path
 
 from .checks import CHECKS, ROOT, SKIPPED, Check
 
-SECONDS = 460
+SECONDS = 540
 PACKAGES = ROOT / "build/check-gpu/packages"
 NEEDED = ("torch", "numpy", "click", "pluggy", "rich", "tomli_w", "pytest", "pytest_timeout")
 
@@ -72,7 +72,7 @@ def from_the_source(folder: Path) -> dict[str, str]:
 
 
 def run(check: Check, device: str, environment: dict[str, str], seconds: float) -> tuple[str, str]:
-    """The verdict and the output."""
+    """Run one check, and return its verdict and its output."""
     if seconds <= 0:
         return "no time left", f'Run it alone: make check-gpu ARGS="--only {check.name}"'
     command = [sys.executable, *[word.replace("{device}", device) for word in check.arguments.split()]]
@@ -93,7 +93,7 @@ def run(check: Check, device: str, environment: dict[str, str], seconds: float) 
 
 
 def end_group(process: subprocess.Popen[bytes]) -> None:
-    """Gently first: pytest then prints its failures, and torchrun ends its workers."""
+    """End a check's processes. SIGINT comes first, so that pytest prints and torchrun ends its workers."""
     with contextlib.suppress(ProcessLookupError):
         os.killpg(process.pid, signal.SIGINT)
         with contextlib.suppress(subprocess.TimeoutExpired):

@@ -13,13 +13,13 @@ SKIPPED = 77
 class Check:
     name: str
     arguments: str
-    """For Python, in the project's folder. `{device}` stands for the device."""
+    """The arguments of Python, which runs in the project's folder. `{device}` stands for the device."""
     seconds: int
-    """Its limit. All checks also share one, so the last gets what the others have left."""
+    """Its time limit. All checks also share one, so the last gets what the others have left."""
 
 
 def _test_files() -> str:
-    """Only these are collected, since others import packages that the machine may lack."""
+    """The files that have CUDA tests. Others may import packages that the machine lacks."""
     files = sorted(ROOT.glob("tests/**/test_*.py"))
     marked = [path for path in files if re.search(r"mark\.cuda|\baccelerator\b", path.read_text("utf-8"))]
     return " ".join(path.relative_to(ROOT).as_posix() for path in marked)
@@ -30,8 +30,12 @@ _PYTEST = "-m pytest -q --tb=short --show-capture=no -p no:cacheprovider --conti
 CHECKS = [
     Check("resume", "-m benchmarks.gpu.resume {device}", 90),
     Check("memory", "-m benchmarks.gpu.memory {device}", 60),
+    Check("one-card", "-m benchmarks.gpu.one_card {device}", 120),
     Check("ranks", "-m benchmarks.gpu.ranks {device}", 120),
+    Check("text", "-m benchmarks.gpu.text {device}", 60),
+    Check("attention", "-m benchmarks.gpu.attention {device}", 120),
+    Check("read", "-m benchmarks.gpu.read {device}", 90),
     Check("precision", "-m benchmarks precision --device {device}", 150),
-    Check("microbatch", "-m benchmarks.paragraphs {device}", 60),
+    Check("transformers", "-m benchmarks.paragraphs {device}", 150),
     Check("tests", f"{_PYTEST} -m cuda {_test_files()}", 400),
 ]

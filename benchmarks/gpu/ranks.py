@@ -17,7 +17,7 @@ FLAGS = ("--set=dropout=0", "--plugin=gradclip")
 def main(device: str, folder: Path) -> None:
     ranks = 2 if device == "cpu" else torch.get_device_module(device).device_count()
     if ranks == 1:
-        print("There is one device, and NCCL gives each rank one of its own.")
+        print("NCCL needs a device for each rank, and there is one. See the check one-card.")
         sys.exit(SKIPPED)
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]

@@ -59,7 +59,7 @@ def recipe(width: int = 64, length: int = 20, dropout: float = 0.1) -> Recipe:
 
 
 def engine_run(device: str, *flags: object, launcher: Sequence[str] = (), status: int = 0, **env: str) -> str:
-    """The command's output. Another exit status than the expected one ends the check."""
+    """Run the command on this recipe, and return its output. An unexpected exit status ends the check."""
     command = [sys.executable, *launcher, "-m", "hookloop", "run", __file__, "--device", device]
     done = subprocess.run(
         [*command, *map(str, flags)],
@@ -74,6 +74,6 @@ def engine_run(device: str, *flags: object, launcher: Sequence[str] = (), status
 
 
 def last_checkpoint(run_dir: Path) -> dict[str, Any]:
-    """Without `map_location`, as on a machine that lacks the device."""
+    """Load the last checkpoint without `map_location`, as on a machine that lacks the device."""
     state: dict[str, Any] = torch.load(max((run_dir / "checkpoints").glob("*.pt")), weights_only=True)
     return state

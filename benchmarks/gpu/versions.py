@@ -1,4 +1,4 @@
-"""What the report is about. It fails if the device is not there."""
+"""Prints the versions and the device's name for the report. It fails if the device is not there."""
 
 import platform
 import sys
