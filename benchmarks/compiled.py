@@ -27,7 +27,6 @@ RECIPES = {
     "demo": ("hookloop._demo", 40),
     "cmudict": ("cmudict", 40),
     "speech": ("speech", 20),
-    "finetune": ("finetune", 8),
 }
 
 
@@ -77,7 +76,7 @@ def measure(name: str, backend: str, device: torch.device, rounds: int) -> list[
     later = alternate(epochs, rounds)
     steps = [duration([seconds / RECIPES[name][1] for seconds in later[side]]) for side in sides]
     compiling = first["compiled"] - statistics.median(later["compiled"])
-    graphs = torch._dynamo.utils.counters["stats"]["unique_graphs"]
+    graphs = torch._dynamo.utils.counters["stats"]["unique_graphs"]  # noqa: SLF001 (torch has no public count)
     return [name, *steps, ratio(later["compiled"], later["plain"]), f"{compiling:.0f} s", str(graphs)]
 
 

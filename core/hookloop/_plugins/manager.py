@@ -13,7 +13,6 @@ from .._api import hooks as specifications
 from .._api.hooks import Stage
 from .._api.recipe import Recipe
 from .._api.run import Run
-from .._base import rng
 from .._base.errors import EngineError
 from . import defaults, registry
 from .validation import hook_methods
@@ -78,8 +77,7 @@ def _name(plugin: Any) -> str:
 
 
 def _instantiate(name: str) -> Any:
-    with rng.undisturbed(rng.CPU):  # importing a library may draw a random number, as rich does
-        plugin = registry.load(name)()
+    plugin = registry.load(name)()
     if _name(plugin) != name:
         raise EngineError(f"the entry point {name!r} gives a plugin named {plugin.name!r}; they must agree")
     return plugin

@@ -1,6 +1,7 @@
 """Finding installed plugins. Only those asked for are imported, and torch is not."""
 
 import functools
+import random
 from collections.abc import Iterable
 from importlib import metadata
 from typing import Any
@@ -43,12 +44,15 @@ def load(name: str, group: str = "hookloop") -> Any:
     if others:
         targets = " and ".join(sorted(_origin(each) for each in points[name]))
         raise EngineError(f"plugin {name!r} is installed as both {targets}; uninstall one")
+    state = random.getstate()  # importing a library may draw a random number, as rich does
     try:
         return point.load()
     except Exception as error:
         raise EngineError(
             f"plugin {name!r}, {_origin(point)}, failed to import: {type(error).__name__}: {error}"
         ) from error
+    finally:
+        random.setstate(state)
 
 
 def _origin(point: metadata.EntryPoint) -> str:
