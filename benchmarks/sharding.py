@@ -142,15 +142,15 @@ def _ours(device: torch.device, width: int, steps: int, plugins: list[Any]) -> t
 
 def _delayed(device: torch.device, width: int, steps: int) -> tuple[float, Tensor]:
     """The engine's messages go through `dist.all_gather`, which FSDP does not use."""
-    all_gather, sent = dist.all_gather, []
+    all_gather = dist.all_gather
 
     def slow(*arguments: Any) -> Any:
-        sent.append(time.sleep(DELAY))
+        time.sleep(DELAY)
         return all_gather(*arguments)
 
-    with mock.patch.object(dist, "all_gather", slow):
+    with mock.patch.object(dist, "all_gather", side_effect=slow) as sent:
         result = _ours(device, width, steps, ["shard"])
-    if len(sent) < steps:
+    if sent.call_count < steps:
         raise Different("the engine's messages were not delayed")
     return result
 

@@ -68,7 +68,8 @@ def from_the_source(folder: Path) -> dict[str, str]:
         ROOT / each for each in settings["tool"]["hatch"]["build"]["targets"]["wheel"]["dev-mode-dirs"]
     ]
     paths = [folder, ROOT, *sources, PACKAGES, *filter(None, [os.getenv("PYTHONPATH")])]
-    return os.environ | {"PYTHONPATH": os.pathsep.join(map(str, paths)), "PYTHONUNBUFFERED": "1"}
+    variables = {"PYTHONPATH": os.pathsep.join(map(str, paths)), "PYTHONUNBUFFERED": "1"}
+    return {"OMP_NUM_THREADS": "1"} | os.environ | variables
 
 
 def run(check: Check, device: str, environment: dict[str, str], seconds: float) -> tuple[str, str]:

@@ -35,7 +35,7 @@ class Net(nn.Module):
         self.blocks = nn.ModuleList([nn.LSTM(WIDTH, WIDTH, 2), nn.Linear(WIDTH, WIDTH)])
         self.head, self.scale = nn.Linear(WIDTH, WIDTH), nn.Parameter(torch.tensor(1.0))
 
-    def forward(self, frames: Tensor) -> Tensor:
+    def forward(self, frames: Tensor) -> Any:
         hidden = self.head(self.blocks[1](self.blocks[0](frames)[0]).tanh())
         return (self.scale * hidden - frames.cos()).square().mean()
 

@@ -48,7 +48,7 @@ class Model(nn.Module):
     def __init__(self, size: Size) -> None:
         super().__init__()
         torch.manual_seed(0)
-        self.config = SimpleNamespace(hidden_size=size.width, get_text_config=lambda: self.config)
+        self.config: Any = SimpleNamespace(hidden_size=size.width, get_text_config=lambda: self.config)
         self.symbols, self.places = nn.Embedding(SYMBOLS, size.width), nn.Embedding(size.longest, size.width)
         self.layers = nn.ModuleList(Layer(size.width) for _ in range(size.layers))
         self.head = nn.Linear(size.width, SYMBOLS)
@@ -94,7 +94,15 @@ def main(device: torch.device) -> None:
     for name, (seconds, moved) in results.items():
         off, share = float((moved - expected).norm() / expected.norm()), peaks[name] / peaks["plain"]
         memory = f"{peaks[name] / 2**20:,.1f} MiB ({share:.2f})"
-        rows.append([name, duration([seconds]), ratio([seconds], [base]), memory, f"within {off:.0e}"])
+        rows.append(
+            [
+                name,
+                duration([seconds]),
+                ratio([seconds], [base]),
+                memory,
+                f"within {off:.0e}" if off else "the same",
+            ]
+        )
         if not off <= TOLERANCE:
             failures.append(f"{name} ends with other weights")
         if name != "plain" and share > 0.9:

@@ -53,7 +53,7 @@ def _gradient(parameter: Tensor) -> Tensor:
     return parameter.grad
 
 
-def _sum(tensors: list[Tensor], group: dist.ProcessGroup) -> None:  # type: ignore[name-defined]
+def _sum(tensors: list[Tensor], group: dist.ProcessGroup) -> None:
     """Sum tensors of one dtype over a process group, in place and in one collective."""
     if not (tensors := [each for each in tensors if each.numel()]):
         return

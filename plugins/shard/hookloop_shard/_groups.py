@@ -34,4 +34,4 @@ class Groups:
 def _own_group(partition: list[list[int]]) -> Any:
     """Make a process group of each list of ranks, and return the one that this rank is in."""
     minutes = float(os.environ.get("HOOKLOOP_TIMEOUT_MINUTES") or 30)  # the engine has checked it
-    return dist.new_subgroups_by_enumeration(partition, timedelta(minutes=minutes))[0]  # type: ignore[attr-defined]
+    return dist.new_subgroups_by_enumeration(partition, timedelta(minutes=minutes))[0]
