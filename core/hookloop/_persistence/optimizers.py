@@ -180,12 +180,11 @@ class OptimizerStates:
                 set_options(group, {"lr": min(floor, first)})
 
     def report_new_rates(self, state: dict[str, Any], resumed: list[Resumed]) -> None:
-        """Log how the changed settings have moved the rates. The run's counters have been loaded."""
-        if self._run.recipe.schedule:
-            if not any(each.has_new_rate for each in resumed) and not changes(
-                state["settings"]["recipe"], self._settings["recipe"]
-            ):
-                return
+        """Log how changed settings have moved the rates. The run's counters have been loaded."""
+        is_changed = any(each.has_new_rate for each in resumed)
+        is_changed |= bool(changes(state["settings"]["recipe"], self._settings["recipe"]))
+        # Within an epoch a `schedule` gives the saved rate again, unless its code has been edited.
+        if self._run.recipe.schedule and (is_changed or state["position"]["epoch"] == "open"):
             with suppress(Exception):  # the loop makes the same call, and raises then
                 self._schedule.advance()
         rates = [

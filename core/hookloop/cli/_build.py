@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import random
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -47,9 +46,7 @@ class Build:
         """The plugins that the model's packages bring."""
         listed = by_name(fields.pop("plugins", recipe.plugins))
         self.known_plugins = {*listed, *registry.installed()}
-        stream = random.getstate()  # importing a plugin may draw from it, as importing rich does
         plugins = self._all_plugins(added, listed)
-        random.setstate(stream)
         self.config.defaults["all_plugins"] = list(plugins)
         self._refuse_leftovers([*plugins, "checkpoints"])
         try:

@@ -69,7 +69,7 @@ def _lines(engine: Engine, calls: _Calls) -> Iterator[tuple[str, str]]:
 
     loaders.set_epoch(data, 1)
     largest, where = _largest(data)
-    batches = loaders.length(data)
+    batches = _batches_per_rank(run, data)
     steps = None if batches is None else math.ceil(batches / recipe.accumulate)
     yield "steps per epoch", "unknown" if steps is None else f"{batches:,} batches, {steps:,} updates"
     spares_padding = "pack" in run.settings["plugins"] or any(
@@ -84,6 +84,16 @@ def _lines(engine: Engine, calls: _Calls) -> Iterator[tuple[str, str]]:
     yield from _hooks(calls.all)
     yield "largest batch", f"{where}: {containers.describe(largest)}"
     yield "trial", _trial(engine, largest)
+
+
+def _batches_per_rank(run: Run, data: Any) -> int | None:
+    """Data of the same length on all ranks is taken to be the same, which the engine will divide."""
+    batches = loaders.length(data)
+    sampler = getattr(getattr(data, "batch_sampler", None), "sampler", None)
+    is_divided = isinstance(data, Batches) or hasattr(sampler, "num_replicas")
+    if len(set(run.gather(batches))) > 1 or batches is None or is_divided:
+        return batches
+    return math.ceil(batches / run.world_size)
 
 
 def _largest(data: Any) -> tuple[Any, str]:

@@ -102,8 +102,11 @@ def dry_run(config: Config, branch: Branch | None) -> None:
 @contextlib.contextmanager
 def _built(config: Config, branch: Branch | None) -> Iterator[tuple[Build, Timings | None]]:
     drop_per_run_options(config)
-    build = Build(config)
     past = branch.source if branch else config.run_dir
+    earlier = _run_config.saved(past) if past else None
+    if earlier and earlier.seed == config.seed and "seed" in earlier.defaults:
+        config.seed_is_given = False  # repeating the run's seed must not change its recipe's data in mid-run
+    build = Build(config)
     _run_config.require_known_plugins(config.no_plugins, build.known_plugins, past)
     with Timings().reported() if config.trace else contextlib.nullcontext() as trace:
         yield build, trace

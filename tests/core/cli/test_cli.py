@@ -446,7 +446,7 @@ def test_a_given_seed_reaches_the_recipes_own_and_is_kept():
         return own, settings["seed"], settings.get("recipe.seed")
 
     assert seeds(recipe, "--run-dir=run") == (42, 0, 42)
-    assert seeds("run", "--set=epochs=3") == (42, 0, 42)
+    assert seeds("run", "--set=epochs=3", "--seed=0") == (42, 0, 42)
     assert seeds("run", "--set=epochs=4", "--seed=3") == (3, 3, None)
     assert seeds("run", "--set=epochs=5") == (3, 3, None)
     assert seeds("run", "--set=epochs=6", "--seed=4", "--set=seed=5") == (5, 4, 5)

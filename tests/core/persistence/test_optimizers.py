@@ -87,6 +87,13 @@ def test_the_log_gives_the_old_rate_and_the_new(tmp_path, caplog, before, after,
     assert rates(tmp_path, 5, **after) == rates(None, 5, **after)[3:] and said in caplog.text
 
 
+@pytest.mark.parametrize("factor", [1, 2])
+def test_a_schedule_that_is_edited_within_an_epoch_is_reported(tmp_path, caplog, factor):
+    descend([1] * 4, [Interrupt(3), "progress"], schedule=falling, run_dir=tmp_path)
+    descend([1] * 4, ["progress"], schedule=lambda updates: factor / (1 + updates), run_dir=tmp_path)
+    assert caplog.messages == ["the learning rate was 0.25 at the checkpoint, and is now 0.5"] * (factor - 1)
+
+
 @pytest.mark.parametrize("scheduler", [linear(9), warm(linear(9)), of("CosineAnnealingLR", 9)])
 def test_without_a_change_nothing_is_replayed(tmp_path, monkeypatch, caplog, scheduler):
     rates(tmp_path, 4, lr_scheduler=scheduler)
