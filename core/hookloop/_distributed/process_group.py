@@ -6,6 +6,7 @@ import atexit
 import os
 import pickle
 import re
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from datetime import timedelta
@@ -192,7 +193,10 @@ def _initialize(backend: str) -> None:
 
 
 def _leave() -> None:
-    """Destroy the process groups, since gloo's threads can abort an exiting process, and NCCL warns."""
+    """Destroy the process groups, since gloo's threads can abort an exiting process, and NCCL warns.
+
+    After an uncaught exception NCCL is left alone, as in `note_failure`.
+    """
     _own_groups.clear()
-    if dist.is_initialized():
+    if dist.is_initialized() and (dist.get_backend() == "gloo" or not hasattr(sys, "last_value")):
         dist.destroy_process_group()
