@@ -14,6 +14,8 @@ class DataContext(NamedTuple):
     """Whether the pass is for evaluation or `forward`, whose random numbers should be the same each time."""
     legacy: bool = False
     """Whether the run began with checkpoint format 1 or 2, and so keeps the batches of those releases."""
+    divide: bool = True
+    """False if each rank has data of its own, and so must give all of it."""
 
 
 class EngineAware(Protocol):
@@ -27,11 +29,13 @@ class EngineAware(Protocol):
 
     def prepare_epoch(
         self, epoch: int | None, path: Path | None, fresh: bool = False
-    ) -> Generator[None, None, object]:
+    ) -> Generator[None, None, Mapping[str, int | None]]:
         """Do the slow work for an epoch (None is the current one), and yield often so that a stop is heard.
 
-        Results may be cached at `path`. The generator returns a checksum of the epoch's plan. If the ranks'
-        checksums differ, the engine calls it again with `fresh`, which means to use no cached result.
+        Results may be cached at `path`. The generator returns checksums by name: "plan" for the epoch's
+        plan, and any others for the content, with None for one that cannot be compared. If the ranks' content
+        differs, `divide` is False from then on. If only their plans differ, the engine calls this again with
+        `fresh`, which means to use no cached result, and refuses plans that still differ.
         """
 
     def regroup_states(self, states: Sequence[Mapping[str, Any]]) -> tuple[dict[str, Any], int] | None:

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, IterableDataset
 
 from .containers import leaves
 from .errors import EngineError
@@ -33,6 +33,11 @@ def length(data: Any) -> int | None:
         return len(data)
     except Exception:  # streams raise TypeError, NotImplementedError and worse
         return None
+
+
+def is_indexed_loader(data: Any) -> bool:
+    """Whether the data is a DataLoader that reads a dataset at the indices that a sampler gives."""
+    return isinstance(data, DataLoader) and not isinstance(data.dataset, IterableDataset)
 
 
 def outermost(data: Any, wanted: str | type) -> list[Any]:

@@ -35,6 +35,23 @@ def seed_host(seed: int, torch_seed: int | None = None) -> None:
     torch.default_generator.manual_seed(seed if torch_seed is None else torch_seed)
 
 
+def seed_apart(seed: int) -> None:
+    """Like `seed_host`, but torch gets another seed, since from the same one it would draw numpy's bits."""
+    seed_host(seed, torch_seed=seed >> 24)
+
+
+@contextmanager
+def host_kept() -> Iterator[None]:
+    """Restore Python's, numpy's and torch's CPU generator when the block ends. Quicker than `undisturbed`."""
+    python, numpy, cpu = random.getstate(), np.random.get_state(legacy=False), torch.get_rng_state()
+    try:
+        yield
+    finally:
+        random.setstate(python)
+        np.random.set_state(numpy)
+        torch.set_rng_state(cpu)
+
+
 def capture(device: torch.device) -> dict[str, Any]:
     """The state of the global generators of Python, numpy, torch and the device."""
     state = {"python": _get(random), "numpy": _get(np.random), "cpu": torch.get_rng_state()}
@@ -63,7 +80,7 @@ def undisturbed(device: torch.device, data: Any = None) -> Iterator[None]:
 
 
 def capture_own(data: Any) -> dict[str, Any]:
-    """The state of the generators that a loader, its samplers and its dataset keep as attributes."""
+    """The state of the generators that a loader, its samplers, its dataset and their transforms keep."""
     return {path: _get(generator) for path, generator in _own(data)}
 
 
@@ -88,7 +105,7 @@ def _own(holder: Any, path: str = "", depth: int = 3) -> Iterator[tuple[str, Any
     for name, value in getattr(holder, "__dict__", {}).items():
         if isinstance(value, _GENERATORS) and not isinstance(value, random.SystemRandom):
             yield f"{path}{name}", value
-        elif depth and name in ("sampler", "batch_sampler", "dataset", "collate_fn", "loader"):
+        elif depth and (callable(value) or name in ("sampler", "batch_sampler", "dataset", "loader")):
             yield from _own(value, f"{path}{name}.", depth - 1)
 
 

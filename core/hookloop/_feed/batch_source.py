@@ -187,7 +187,11 @@ class BatchSource:
         self._share = None
 
     def _must_let_go(self) -> bool:
-        """A pass that may have workers is kept only for a stop. Others may change a state unnoticed."""
+        """Whether to end the pass and keep only its position.
+
+        Workers stay alive only after a stop, which is likely to be continued. Data with a `state_dict` of its
+        own is always let go, since the caller could move it without the engine noticing.
+        """
         if hasattr(self._data, "set_data_context"):
             return not self._requests.stop
         return self._stateful or (bool(getattr(self._data, "num_workers", 0)) and not self._requests.stop)

@@ -14,11 +14,11 @@ from .._api.run_state import Requests
 from .._base import rng
 from .._base.containers import map_tensors
 from .._base.errors import EngineError
-from .._base.loaders import length, outermost, set_epoch
+from .._base.loaders import is_indexed_loader, length, outermost, set_epoch
 from .._base.ranks import Ranks
 from .._base.torch_private import end_persistent_workers
 from .prepare import lengths_path, unless_stopped
-from .sameness import agree, follows_its_sampler, is_indexed_loader, is_sequence, same_content, same_order
+from .sameness import agree, differing, follows_its_sampler, is_sequence, same_content, same_order
 from .share import Division, Share
 from .stand_ins import SharedStreams
 
@@ -34,6 +34,8 @@ class Feed:
         self.streams = SharedStreams()
         """The random numbers with which all ranks order the training data that they divide."""
         self._seeded_loaders: WeakSet[Any] = WeakSet()
+        self._undivided: dict[int, Any] = {}
+        """By `id`, the data that would divide itself, but differs between the ranks."""
         self._logged = False
 
     def share_streams(self) -> None:
@@ -42,32 +44,35 @@ class Feed:
 
     def tell(self, data: Any, epoch: int | None, *, evaluation: bool = False) -> None:
         """Give the data the context of its next pass, and the epoch if there is one."""
+        context = self._context._replace(evaluation=evaluation, divide=id(data) not in self._undivided)
         for part in outermost(data, "set_data_context"):
-            part.set_data_context(self._context._replace(evaluation=evaluation))
+            part.set_data_context(context)
         if epoch is not None:
             set_epoch(data, epoch, legacy=self._context.legacy)
 
     def prepare(self, sets: Mapping[str | None, Any], epoch: int | None, requests: Requests) -> None:
-        """Let data do its slow work, and see that all ranks have the same plans. May raise `Stopped`."""
-        pending, plans = dict(sets), dict[str | None, object]()
+        """Let data do its slow work, and compare the ranks' content and plans. May raise `Stopped`."""
+        pending, plans = dict(sets), dict[str | None, Any]()
         for fresh in (False, True):  # a rank's cached lengths may be out of date
             unless_stopped(requests, self._ranks, self._preparations(pending, epoch, fresh, plans))
             everyones = self._ranks.gather(plans)
-            differing = [
-                name for name in sets if any(each.get(name) != plans.get(name) for each in everyones)
-            ]
-            pending = {name: sets[name] for name in differing}
+            for name, data in list(pending.items()):
+                keys = differing([each.get(name) or {} for each in everyones])
+                if keys - {"plan"} and not self._context.legacy:
+                    self._undivided[id(data)] = data
+                if "plan" not in keys or id(data) in self._undivided:
+                    del pending[name]
             if not pending:
                 return
         if not self._context.legacy:
             raise EngineError(
-                f"the ranks have planned different batches for {next(iter(pending)) or 'the data'}, so some "
-                "sequences would be left out. Batches divides the data itself: give it the whole dataset and "
-                "the same options on every rank, and supply `lengths` if they vary from reading to reading"
+                "the ranks have the same items but have planned different batches for "
+                f"{next(iter(pending)) or 'the data'}, so some would be left out. Give Batches the same seed "
+                "and options on every rank, and supply `lengths` if they vary from reading to reading"
             )
 
     def _preparations(
-        self, sets: Mapping[str | None, Any], epoch: int | None, fresh: bool, plans: dict[str | None, object]
+        self, sets: Mapping[str | None, Any], epoch: int | None, fresh: bool, plans: dict[str | None, Any]
     ) -> Generator[None, None, None]:
         for name, data in sets.items():
             if hasattr(data, "prepare_epoch"):
@@ -85,14 +90,14 @@ class Feed:
             self._logged = True
             if share.division.by:
                 log.info("train_data is the same on all ranks, so batch i goes to rank i mod N")
-            elif not outermost(data, "set_data_context"):
+            elif id(data) in self._undivided or not outermost(data, "set_data_context"):
                 log.info("train_data differs between the ranks, so each trains on all of its own")
         return share
 
     def resumed(self, data: Any, division: Division, first: int = 0) -> Share:
         """Begin a training pass whose division is known. A rank may call this alone."""
-        ranks = Ranks() if self._context.legacy else self._ranks
-        return self._started(Share(data, ranks, self.streams, division, self._run.epoch), first)
+        ranks, seed = Ranks() if self._context.legacy else self._ranks, self._context.seed
+        return self._started(Share(data, ranks, self.streams, division, self._run.epoch, seed), first)
 
     def for_evaluation(self, data: Any, epoch: int | None, *, together: bool = True) -> Share:
         """Begin a pass of evaluation or `forward`. Only if all ranks call this `together` is data divided."""
@@ -104,13 +109,13 @@ class Feed:
             streams = SharedStreams(rng.capture(rng.CPU))
         if together:
             return self._divide(data, streams, None, Division())
-        share = self._started(Share(data, Ranks(), streams, Division(), None))
+        share = self._started(Share(data, Ranks(), streams, Division(), None, self._context.seed))
         share.compare_workers()
         return share
 
     def _divide(self, data: Any, streams: SharedStreams, epoch: int | None, before: Division) -> Share:
         division, is_stream = self._decide(data, before)
-        share = self._started(Share(data, self._ranks, streams, division, epoch))
+        share = self._started(Share(data, self._ranks, streams, division, epoch, self._context.seed))
         share.compare_workers()
         if share.division.copies > 1:
             warn_once(
@@ -137,11 +142,11 @@ class Feed:
             return Division("index" if self._same_content(data, before) else None), False
         if before.by == "stride":  # `require_same_stream` will notice if that no longer holds
             return Division("stride", shared=True), False
-        if len(loaders) != 1 or (same := same_order(loaders[0], ranks)) is None:
+        if not loaders or None in (orders := [same_order(loader, ranks) for loader in loaders]):
             return Division(), True
-        if not (same and self._same_content(loaders[0], before)):
+        if not (all(orders) and all(self._same_content(loader, before) for loader in loaders)):
             return Division(), False
-        # A wrapper may itself divide what its loader gives, so it is compared as a stream.
+        # A wrapper may itself divide what its loaders give, so it is compared as a stream.
         return (Division("sampler"), False) if follows_its_sampler(data) else (Division(shared=True), True)
 
     def _same_content(self, data: Any, before: Division) -> bool:

@@ -4,31 +4,27 @@ import copy
 import itertools
 import math
 import zlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from numbers import Integral
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch.utils.data import DataLoader, IterableDataset, TensorDataset
+from torch.utils.data import DataLoader, TensorDataset
 
 from .._base import rng
-from .._base.loaders import length, one_pass
+from .._base.loaders import is_indexed_loader, length, one_pass
 from .._base.ranks import Ranks
 from .digest import digest
 from .stand_ins import WorkerInit, sampler_name
 
 IN_MEMORY = (list, tuple, range, torch.Tensor, np.ndarray, TensorDataset)
 _MOST_BATCHES, _ENDLESS_BATCHES = 100_000, 1000  # to draw from a sampler with a length, and without one
-
-
-def is_indexed_loader(data: Any) -> bool:
-    """Whether the data is a DataLoader that reads a dataset at the indices that a sampler gives."""
-    return isinstance(data, DataLoader) and not isinstance(data.dataset, IterableDataset)
+_ALL_KEYS = 100_000  # beyond so many of a sampler's keys, one of each batch is enough to choose from
 
 
 def follows_its_sampler(data: Any) -> bool:
-    """Whether it is such a DataLoader, and not a subclass that iterates in a way of its own."""
+    """Whether the data is an indexed DataLoader, and not a subclass that iterates in a way of its own."""
     return is_indexed_loader(data) and type(data).__iter__.__module__.startswith(("torch.", "torchdata."))
 
 
@@ -40,6 +36,12 @@ def is_sequence(data: Any) -> bool:
 def agree(ranks: Ranks, value: object) -> bool:
     """Whether all ranks have this value. They call this together."""
     return all(each == value for each in ranks.gather(value))
+
+
+def differing(checksums: Sequence[Mapping[str, int | None]]) -> set[str]:
+    """The names of the checksums that differ between the ranks. One that is None on any rank does not."""
+    values = {key: {each.get(key, 0) for each in checksums} for own in checksums for key in own}
+    return {key for key, found in values.items() if len(found) > 1 and None not in found}
 
 
 def same_order(loader: DataLoader[Any], ranks: Ranks) -> bool | None:
@@ -83,18 +85,21 @@ def _draw(sampler: Any, dataset: Any, torch_seed: int) -> _Order | None:
         sampler = trial_copy(sampler, dataset)
     except Exception:  # it holds a generator or a file, say
         return None
-    limit = _ENDLESS_BATCHES if length(sampler) is None else _MOST_BATCHES
     checksum = as_set = count = batches = 0
     with rng.undisturbed(rng.CPU):
         rng.seed_host(0, torch_seed)
-        for batch in itertools.islice(one_pass(iter(sampler)), limit):
+        for batch in itertools.islice(one_pass(iter(sampler)), _limit(sampler)):
             keys = batch.tolist() if isinstance(batch, torch.Tensor | np.ndarray) else batch
             keys = keys if isinstance(keys, list) else [keys]
             marks = [key if type(key) is int else digest(key) for key in keys]
             checksum = zlib.crc32(repr(marks).encode(), checksum)
             as_set += sum(hash((mark,)) for mark in marks)
             count, batches = count + len(marks), batches + 1
-    return _Order(checksum, as_set, count, batches < limit)
+    return _Order(checksum, as_set, count, batches < _limit(sampler))
+
+
+def _limit(sampler: Any) -> int:
+    return _ENDLESS_BATCHES if length(sampler) is None else _MOST_BATCHES
 
 
 def _sample(data: Any) -> list[int]:
@@ -103,7 +108,7 @@ def _sample(data: Any) -> list[int]:
         rng.seed_host(0)
         if not isinstance(data, DataLoader):
             rng.seed_own(data, 0)
-            return [digest(data[index]) for index in _spread(data)]
+            return [digest(data[index]) for index in spread(len(data), isinstance(data, IN_MEMORY))]
         keys = _keys(data)
         rng.seed_own(data, 0)
         # In a worker if the loader has any, since a dataset's files may have to be opened there.
@@ -122,17 +127,18 @@ def _sample(data: Any) -> list[int]:
 
 
 def _keys(loader: DataLoader[Any]) -> Sequence[Any]:
-    """Indices from all through the dataset, or else some of the other keys that the sampler gives."""
+    """Keys from all through those that the sampler gives. The dataset need not be readable at others."""
     sampler = trial_copy(getattr(loader, sampler_name(loader)), loader.dataset)
-    drawn = itertools.islice(one_pass(iter(sampler)), _ENDLESS_BATCHES)
-    keys = list(drawn) if loader.batch_sampler is None else [key for batch in drawn for key in batch]
+    keys: list[Any] = []
+    for batch in itertools.islice(one_pass(iter(sampler)), _limit(sampler)):
+        wanted = None if len(keys) < _ALL_KEYS else 1
+        keys += [copy.copy(batch)] if loader.batch_sampler is None else itertools.islice(batch, wanted)
     if all(isinstance(key, Integral) for key in keys):
-        return _spread(loader.dataset)
-    return [keys[index] for index in _spread(keys, most=8)]
+        keys = sorted(set(keys))
+    return [keys[index] for index in spread(len(keys), isinstance(loader.dataset, IN_MEMORY))]
 
 
-def _spread(items: Any, most: int = 256) -> list[int]:
+def spread(size: int, in_memory: bool) -> list[int]:
     """Evenly spaced indices from the first to the last: many of data in memory, and few of other data."""
-    size = len(items)
-    count = min(size, most if isinstance(items, IN_MEMORY) else min(max(8, size // 32), 32))
+    count = min(size, 256 if in_memory else min(max(8, size // 32), 32))
     return [number * (size - 1) // max(count - 1, 1) for number in range(count)]

@@ -9,16 +9,24 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
-from torch.utils.data import DataLoader, DistributedSampler
+from torch.utils.data import DataLoader, DistributedSampler, default_collate, default_convert
 
 from .._base import rng
 from .._base.errors import EngineError
-from .._base.loaders import length, one_pass, outermost
+from .._base.loaders import is_indexed_loader, knows_its_position, length, one_pass, outermost
 from .._base.ranks import Ranks
 from .._base.torch_private import update_index_sampler
 from .digest import digest
-from .sameness import IN_MEMORY, agree, is_indexed_loader, trial_copy
-from .stand_ins import DividedSampler, SeededDataset, SharedStreams, WorkerInit, sampler_name
+from .sameness import IN_MEMORY, agree, trial_copy
+from .stand_ins import (
+    DividedSampler,
+    SeededDataset,
+    SharedStreams,
+    StreamCollate,
+    StreamWorkerInit,
+    WorkerInit,
+    sampler_name,
+)
 
 _COMPARED_BATCHES = 8  # of a stream, before it is taken to be the same on all ranks
 _COMPARED_ROUNDS = 3  # of one batch from each worker, before the workers are taken to repeat a stream
@@ -41,9 +49,15 @@ class Share:
     """An iterator of this rank's batches. `start` it, and then for a stream `compare` its first batches."""
 
     def __init__(
-        self, data: Any, ranks: Ranks, streams: SharedStreams, division: Division, epoch: int | None
+        self,
+        data: Any,
+        ranks: Ranks,
+        streams: SharedStreams,
+        division: Division,
+        epoch: int | None,
+        seed: int,
     ) -> None:
-        """`epoch` is None for evaluation."""
+        """`epoch` is None for evaluation. `seed` is the same on all ranks."""
         self.data, self.division = data, division
         self._ranks, self._streams = ranks, streams
         self._seed = rng.derive_seed(torch.initial_seed(), ranks.rank, epoch)
@@ -51,6 +65,7 @@ class Share:
         # `Batches` needs a loader inside it to give the same items on all ranks.
         seeds = ranks.world_size > 1 and not outermost(data, "set_data_context")
         self._seeded_parts = self._seeding() if seeds else []
+        self._replacements += _stream_seeding(data, rng.derive_seed(seed, epoch)) if seeds else []
         with rng.undisturbed(rng.CPU), self._replaced():
             self._whole_length = length(data)
         if division.by == "sampler":
@@ -219,6 +234,18 @@ def require_same_stream(share: Share | None, ranks: Ranks) -> None:
             "differs between ranks; give each rank only its own part from the start, as with "
             "itertools.islice(stream, rank, None, world_size)"
         )
+
+
+def _stream_seeding(data: Any, seed: int) -> list[tuple[Any, str, Any]]:
+    """The replacements with which loaders over an IterableDataset give the same batches if it is the same."""
+    parts: list[tuple[Any, str, Any]] = []
+    for loader in itertools.filterfalse(is_indexed_loader, outermost(data, DataLoader)):
+        if loader.num_workers and loader.generator is None:
+            parts.append((loader, "worker_init_fn", StreamWorkerInit(loader.worker_init_fn, seed)))
+        # Data that resumes by its own state would lose the count of calls.
+        if loader.collate_fn not in (default_collate, default_convert) and not knows_its_position(data):
+            parts.append((loader, "collate_fn", StreamCollate(loader.collate_fn, seed)))
+    return parts
 
 
 def _without_padding(data: Any) -> list[tuple[Any, str, Any]]:

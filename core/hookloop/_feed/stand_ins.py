@@ -15,6 +15,7 @@ from torch.utils.data import DataLoader
 from .._base import rng
 from .._base.loaders import one_pass
 from .._base.ranks import Ranks
+from .digest import digest
 
 
 class SharedStreams:
@@ -76,7 +77,35 @@ class WorkerInit:
             self.function(worker)
         drawn = random.random(), np.random.rand(), torch.rand(()).item()
         seed = 0 if self.rank is None else rng.derive_seed(drawn, self.rank)
-        rng.seed_host(seed, torch_seed=seed >> 24)
+        rng.seed_apart(seed)
+
+
+@dataclass(eq=False)
+class StreamWorkerInit:
+    """Gives a stream's worker the same Python and numpy numbers on all ranks, so that it shuffles alike."""
+
+    function: Callable[[int], None] | None
+    seed: int
+
+    def __call__(self, worker: int) -> None:
+        rng.seed_host(rng.derive_seed(self.seed, worker), torch_seed=torch.initial_seed())
+        if self.function:
+            self.function(worker)
+
+
+@dataclass(eq=False)
+class StreamCollate:
+    """Seeds a stream's collation by its items: alike if the ranks repeat the stream, and else differently."""
+
+    function: Callable[[Any], Any]
+    seed: int
+    calls: int = 0
+
+    def __call__(self, items: Any) -> Any:
+        self.calls += 1
+        with rng.host_kept():
+            rng.seed_apart(rng.derive_seed(self.seed, self.calls, digest(items)))
+            return self.function(items)
 
 
 class SeededDataset:

@@ -39,12 +39,12 @@ def gather_on_disk(rows: Iterable[Numbered], share: Share, ranks: Ranks) -> Iter
 
 def _keyed(rows: Iterable[Numbered], share: Share, ranks: Ranks) -> Iterator[_Keyed]:
     """Each row with a key to sort by. Data that reorders its dataset has `seq_idx` turned into its index."""
-    renumbers = hasattr(share.data, "dataset_indices")
+    reordering = outermost(share.data, "dataset_indices")
     by_batch = share.division.by or outermost(share.data, "set_data_context")
     by_item = outermost(share.data, "num_replicas")  # as a DistributedSampler divides
     for count, (batch, row) in enumerate(rows):
         seq_idx = row["seq_idx"] if isinstance(row.get("seq_idx"), int) else -1
-        if renumbers and 0 <= seq_idx < len(indices := share.data.dataset_indices()):
+        if len(reordering) == 1 and 0 <= seq_idx < len(indices := reordering[0].dataset_indices()):
             seq_idx = row["seq_idx"] = indices[seq_idx]
         yield (seq_idx, batch if by_batch else count if by_item else 0, ranks.rank), row
 

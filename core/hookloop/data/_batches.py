@@ -4,7 +4,7 @@ import logging
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, replace
-from itertools import islice
+from itertools import islice, tee
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +13,8 @@ import torch
 from .._api.engine_aware import DataContext
 from .._base.errors import EngineError, require_int, suggest
 from .._base.loaders import length
-from .._feed.digest import digest
+from .._base.rng import derive_seed
+from . import _content
 from ._accounts import Accounts, Reporter, Tally
 from ._collation import Collate, Collation, Collator
 from ._cursor import Cursor, merge, next_batch, rank_and_count, warn_changed
@@ -36,7 +37,8 @@ class Batches:
 
     A batch has each array key padded, `<key>_len`, `seq_idx` (the place in this epoch's order)
     and `num_seqs`. Numbers are stacked, and other values, such as `seq_tag`, come as lists.
-    A limit is an int for every sequence key, or a dict by key. Under ranks each gets its share.
+    A limit is an int for every sequence key, or a dict by key. Ranks that have the same dataset
+    divide the batches among them.
 
     Args:
         max_frames: The limit on a batch's count times its longest length, or a function of the epoch.
@@ -112,6 +114,9 @@ class Batches:
         self._survey: Survey | None = None
         self._planned: tuple[tuple[int, DataContext], Plan] | None = None
         self._stream: Stream | None = None
+        self._checksums: dict[str, int | None] | None = None
+        self._opened: tuple[int, Iterator[object]] | None = None
+        """An epoch, and the reading of a stream that has begun for it in order to compare the ranks."""
         self._reporter, self._context = Reporter(), DataContext()
         self._cursor = Cursor(epoch=1)
         self._loaded = False
@@ -136,7 +141,7 @@ class Batches:
 
     def shapes(self) -> list[tuple[int, int]] | None:
         """The count and padded length of each of this rank's batches in this epoch; None for a stream."""
-        rank, ranks = rank_and_count()
+        rank, ranks = self._division
         return self._plan().shapes[rank::ranks] if self._indexable else None
 
     def accounts(self) -> dict[str, float]:
@@ -170,22 +175,33 @@ class Batches:
 
     def prepare_epoch(
         self, epoch: int | None, path: Path | None, fresh: bool = False
-    ) -> Generator[None, None, object]:
-        if not self._indexable:
-            return None
+    ) -> Generator[None, None, dict[str, int | None]]:
         if epoch is not None:
             self.set_epoch(epoch)
+        rank, ranks = rank_and_count()
+        if self._checksums is None and ranks > 1 and not self._context.legacy:
+            self._checksums = self._read_checksums()
+        if not self._indexable:
+            return self._checksums or {}
         if fresh:
             self._survey = None
-        yield from self._surveying(LengthsFile(path, rank_and_count()[0] == 0) if path else None, fresh)
-        # The ranks' own parts of a dataset may have the same lengths, and so the same plan.
-        layout, last = self._surveyed().layout, self._items[-1:] if self._reader().plain else ()
-        numbers = [item.get(key) for item in last for key, form in layout.forms.items() if form]
-        return self._plan().checksum, digest([layout.first_tag, numbers])
+        yield from self._surveying(LengthsFile(path, rank == 0) if path else None, fresh)
+        return {"plan": self._plan().checksum, **(self._checksums or {})}
+
+    def _read_checksums(self) -> dict[str, int | None]:
+        if self._indexable:
+            return _content.of_indexable(self._items, len(self._items))
+        kept, trial = tee((reader := self._reader()).stream())
+        if not self._context.evaluation or isinstance(self.dataset, Iterator):
+            self._opened = self._cursor.epoch, kept  # the stream may not give these items a second time
+        with reader.guard():
+            return _content.by_key(islice(trial, _content.STREAM_ITEMS))
 
     def regroup_states(self, states: Sequence[Mapping[str, int]]) -> tuple[dict[str, int], int] | None:
         if any(each.keys() != asdict(self._cursor).keys() for each in states):
             return None  # they are states of other data, or of a subclass that saves more
+        if any(each["ranks"] != len(states) for each in states):
+            return None  # each rank had data of its own
         (cursor, ahead), (rank, ranks) = merge([Cursor.read(each) for each in states]), rank_and_count()
         if ahead:
             log.warning("overflowing batches had put the ranks out of step, so %d batches come again", ahead)
@@ -196,7 +212,7 @@ class Batches:
 
     def __iter__(self) -> Iterator[Batch]:
         start = self._cursor if self._loaded else Cursor(self._cursor.epoch)
-        ranks = rank_and_count()[1]
+        ranks = self._division[1]
         cursor = replace(start, ranks=ranks, parts=start.parts if start.ranks == ranks else 0)
         self._cursor, self._loaded = cursor, False
         if self._training_is_next:
@@ -256,7 +272,7 @@ class Batches:
             self._stream = self._new_stream()
             if self._context.evaluation:
                 self._dataset_indices = self._stream.dataset_indices = []
-        stream, rank = self._stream, rank_and_count()[0]
+        stream, rank = self._stream, self._division[0]
         skip = cursor.batches = max(cursor.batches, stream.accounts.batches)
         for group in stream:
             read = stream.accounts.batches
@@ -277,8 +293,13 @@ class Batches:
 
     def _share(self, plan: Plan, start: int = 0) -> range:
         """The numbers of this rank's planned batches, from `start` on."""
-        rank, ranks = rank_and_count()
+        rank, ranks = self._division
         return range(next_batch(start, rank, ranks), len(plan.shapes), ranks)
+
+    @property
+    def _division(self) -> tuple[int, int]:
+        """This rank, and the number of ranks among which the batches are divided."""
+        return rank_and_count() if self._context.divide else (0, 1)
 
     @property
     def _items(self) -> Any:
@@ -295,14 +316,19 @@ class Batches:
         return 1 if self._context.evaluation and not self._context.legacy else self._cursor.epoch
 
     def _reader(self) -> Reader:
-        return Reader(self._items, self._seed, self._random_epoch)
+        own = self._indexable and not self._context.divide  # then the ranks read other items at one index
+        seed = derive_seed(self._seed, rank_and_count()[0]) if own else self._seed
+        return Reader(self._items, seed, self._random_epoch)
 
     def _run_collation(self) -> Collation:
         return replace(self._collation, ignore_labels=not self._context.legacy)
 
     def _new_stream(self) -> Stream:
         rules = replace(self._rules, max_frames=self._budget())
-        return Stream(self._reader(), rules, self._length_key, self._run_collation())
+        reader, opened, self._opened = self._reader(), self._opened, None
+        goes_on = opened and (opened[0] == self._cursor.epoch or isinstance(self.dataset, Iterator))
+        items = opened[1] if opened and goes_on else reader.stream()
+        return Stream(reader, items, rules, self._length_key, self._run_collation())
 
     def _planned_pass(self, cursor: Cursor) -> PlannedPass:
         layout = self._surveyed().layout

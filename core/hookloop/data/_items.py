@@ -35,13 +35,10 @@ class Layout:
         # None stands for values that are passed on in a list: strings, and all else that is not numeric.
         self.forms: dict[str, Form | None] = {}
         self.first_lengths: dict[str, int] = {}
-        self.first_tag: object = None
         undecided: list[str] = []
         # An empty list has no dtype, so a later item must tell.
         for index, each in enumerate(islice(items, 100)):
             item = _mapping(each, index)
-            if index == 0:
-                self.first_tag = item.get("seq_tag")
             undecided = list(item) if index == 0 else [key for key in undecided if key in item]
             for key in undecided:
                 array = None if key == "seq_tag" else _as_array(item[key])

@@ -1,19 +1,17 @@
 """Reading the dataset, in this process or in workers, with the global generators seeded for each item."""
 
-import random
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from contextlib import nullcontext
 from dataclasses import dataclass
 from itertools import count
 from typing import Any, Generic, NamedTuple, TypeVar
 
-import numpy as np
 import torch
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from .._base.errors import EngineError
 from .._base.loaders import length
-from .._base.rng import derive_seed, seed_host
+from .._base.rng import derive_seed, host_kept, seed_apart
 from ._accounts import Tally
 from ._collation import Collator
 from ._items import Batch, Item, Layout
@@ -31,22 +29,6 @@ def is_indexable(dataset: Any) -> bool:
     return indexing and length(dataset) is not None
 
 
-def _seed(*parts: object) -> None:
-    seed = derive_seed(*parts)
-    seed_host(seed, torch_seed=seed >> 24)  # from the same seed, torch would draw the same bits as numpy
-
-
-@contextmanager
-def _generators_kept() -> Iterator[None]:
-    python, numpy, cpu = random.getstate(), np.random.get_state(legacy=False), torch.get_rng_state()
-    try:
-        yield
-    finally:
-        random.setstate(python)
-        np.random.set_state(numpy)
-        torch.set_rng_state(cpu)
-
-
 class Reader:
     """Reads a dataset with one seed and epoch's random numbers. Call `read` and `stream` in `guard()`."""
 
@@ -54,10 +36,10 @@ class Reader:
         self.dataset, self.seed, self.epoch = dataset, seed, epoch
         # Seeding costs more than the rest of a small item's way into a batch, and a list runs no code.
         self.plain = type(dataset) in (list, tuple) and all(type(item) is dict for item in dataset[:1])
-        self.guard: Callable[[], Any] = nullcontext if self.plain else _generators_kept
+        self.guard: Callable[[], Any] = nullcontext if self.plain else host_kept
 
     def _seeded(self, index: int, function: Callable[..., T], *args: object) -> T:
-        _seed(self.seed, self.epoch, index)
+        seed_apart(derive_seed(self.seed, self.epoch, index))
         try:
             return function(*args)
         except Exception as error:
@@ -79,8 +61,8 @@ class Reader:
         """Make a batch. The random numbers that a user's `collate` draws depend on the batch's `number`."""
         if collator.function is None:
             return collator(items, num_seqs)
-        with _generators_kept():
-            _seed(self.seed, self.epoch, "collate", *number)
+        with host_kept():
+            seed_apart(derive_seed(self.seed, self.epoch, "collate", *number))
             return collator(items, num_seqs)
 
 

@@ -15,13 +15,20 @@ from ._rules import Rules, fill
 class Stream:
     """One reading of the dataset, grouped into the batches of all ranks."""
 
-    def __init__(self, reader: Reader, rules: Rules, length_key: str | None, collation: Collation) -> None:
+    def __init__(
+        self,
+        reader: Reader,
+        items: Iterator[object],
+        rules: Rules,
+        length_key: str | None,
+        collation: Collation,
+    ) -> None:
         self.accounts = Accounts()
         self.dataset_indices: list[int] | None = None
         """By `seq_idx`, the index in the dataset. It is kept only if it is set to a list before reading."""
         self.checksum = derive_seed(reader.seed) % 2**32
         self._reader, self._collation = reader, collation
-        self._groups = self._group(reader.stream(), rules, length_key)
+        self._groups = self._group(items, rules, length_key)
 
     def __iter__(self) -> "Stream":
         return self

@@ -176,6 +176,59 @@ class Striding(DataLoader):
         return itertools.islice(super().__iter__(), dist.get_rank(), None, dist.get_world_size())
 
 
+class Zipped:
+    def __init__(self, *loaders):
+        self.loaders = loaders
+
+    def __iter__(self):
+        return (first for first, _ in zip(*self.loaders, strict=True))
+
+
+class ShuffledPart(IterableDataset):
+    """Relies on the same shuffle on all ranks."""
+
+    def __init__(self, rank, size):
+        self.part = slice(rank, None, size)
+
+    def __iter__(self):
+        return iter(random.sample(range(13), 13)[self.part])
+
+
+class Noisy:
+    """Items of one length and without tags, with noise that no seed controls."""
+
+    def __init__(self, numbers):
+        self.numbers = numbers
+
+    def __len__(self):
+        return len(self.numbers)
+
+    def __getitem__(self, index):
+        return {"n": self.numbers[index], "x": np.random.default_rng().random(3)}
+
+
+class Transformed(Dataset):
+    """Its transform keeps a generator of its own, which nobody has seeded."""
+
+    def __init__(self):
+        self.transform = lambda: self.transform.generator.random()
+        self.transform.generator = np.random.default_rng()
+
+    def __len__(self):
+        return 13
+
+    def __getitem__(self, index):
+        return {"n": index, "x": self.transform()}
+
+
+def masked(items):
+    return {"n": torch.tensor(items), "mask": torch.rand(len(items))}
+
+
+def items_of(numbers):
+    return ({"n": each} for each in numbers)
+
+
 def peeked(loader):
     next(iter(loader))
     return loader
@@ -202,6 +255,19 @@ def kinds(rank, size):
         "own objects": lambda: [Opaque(each) for each in own.tolist()],
         "own stream": lambda: Wrapper(range(13), rank, size),
         "Batches": lambda: Batches([{"n": each} for each in range(13)], max_seqs=2, order="random"),
+        "noisy Batches": lambda: Batches(Noisy(range(13)), max_seqs=2),
+        "own Batches": lambda: Batches(Noisy(own.tolist()), max_seqs=2, order="random"),
+        "Batches of a stream": lambda: Batches(Wrapper(list(items_of(range(13)))), max_seqs=2),
+        "Batches of an own stream": lambda: Batches(
+            Wrapper(list(items_of(range(13))), rank, size), max_seqs=2
+        ),
+        "transform with a generator": lambda: DataLoader(Transformed(), 2),
+        "stream with a random collator": lambda: DataLoader(Numbers(), 2, collate_fn=masked),
+        "two loaders": lambda: Zipped(*(DataLoader(numbers, 2, shuffle=True) for _ in range(2))),
+        "only the sampler's keys": lambda: DataLoader(
+            {n + 50: n for n in range(13)}, 2, sampler=range(50, 63)
+        ),
+        "shuffled part in a worker": lambda: DataLoader(ShuffledPart(rank, size), 2, num_workers=1),
     }
 
 
@@ -284,7 +350,12 @@ def augmented(rank, size):
         sampler = DistributedSampler(data := Noise())
         return DataLoader(data, 2, sampler=sampler, collate_fn=collate, **options)
 
+    def stream(**options):
+        return DataLoader(ShuffledPart(rank, size), 1, collate_fn=lambda _: np.random.rand(4), **options)
+
     makers = [
+        stream,
+        lambda: stream(num_workers=1),
         make,
         lambda: Wrapper(make()),
         lambda: make(num_workers=1, generator=torch.Generator()),
@@ -322,10 +393,17 @@ def own_disks(rank, size):
     return seen
 
 
+def equal_parts(rank, size):
+    """Each rank has a part of its own, and all would make the same plan."""
+    own, engine = range(4 * rank, 4 * rank + 4), engine_for(None, [])
+    sets = Noisy(own), list(items_of(own)), items_of(own), items_of(range(4 * size))
+    return [engine.evaluate(Batches(each, max_seqs=1)) for each in sets]
+
+
 def refused(rank, size):
     messages = []
-    stream, own = Wrapper([*range(30), 30 + rank, *range(9)]), [{"n": rank}] * 9
-    for data in stream, Batches(Clips([1 + rank] * 9), max_frames=4), Batches(own, max_seqs=1):
+    stream = Wrapper([*range(30), 30 + rank, *range(9)])
+    for data in stream, Batches(Clips([1] * 9), max_frames=4 + rank):
         try:
             trained_on(lambda: data)  # noqa: B023
         except EngineError as error:
@@ -333,7 +411,10 @@ def refused(rank, size):
     return messages
 
 
-SCENARIOS = {2: [scripts], 3: [scripts, covered, evaluated, augmented, drawn, own_disks, refused]}
+SCENARIOS = {
+    2: [scripts],
+    3: [scripts, covered, evaluated, augmented, drawn, own_disks, equal_parts, refused],
+}
 
 
 def run_rank(rank, size, folder):
@@ -360,7 +441,7 @@ def main(root):
                 process.start()
                 stack.callback(process.kill)
             for process in ranks:
-                process.join(120)
+                process.join(240)
                 assert process.exitcode == 0
 
 

@@ -19,6 +19,7 @@ from torch.utils.data import (
 )
 
 from hookloop import Engine, EngineError, Recipe
+from hookloop.data import Batches
 from kit import Interrupt, Slope, apply, assert_same_weights, points
 from tests.core.feed import feed_job
 from tests.core.feed.feed_job import engine_for, trained_on
@@ -121,10 +122,19 @@ def test_ranks_without_a_common_disk_make_one_plan(job):
     assert sorted(n for rank in job.own_disks for _, batch in rank for n in batch) == list(range(100))
 
 
-def test_data_that_turns_out_to_differ_is_refused(job):
-    for stream, *batches in job.refused:
+def test_batches_does_not_divide_the_ranks_own_parts_again(job):
+    assert job.equal_parts[0] == [{"loss": pytest.approx(5.5), "rows": 12}] * 4
+
+
+def test_a_stream_that_turns_out_to_differ_and_plans_that_differ_are_refused(job):
+    for stream, batches in job.refused:
         assert "now it differs between ranks" in stream
-        assert ["planned different batches for train" in each for each in batches] == [True, True]
+        assert "planned different batches for train" in batches
+
+
+def test_rows_of_a_wrapped_batches_are_in_the_datasets_order():
+    data = feed_job.Wrapper(Batches(feed_job.Clips([3, 1, 2]), max_seqs=2, order="sorted"))
+    assert [row["n"] for row in engine_for(None, []).forward(data, collect=True)] == [0, 1, 2]
 
 
 class Divided(IterableDataset):
