@@ -85,3 +85,7 @@ class Recompute:
                 "recompute: a block computed something else when it ran again. It changes some state, such "
                 "as a key-value cache; turn that off (use_cache=False), or leave it out of recompute.blocks"
             ) from error
+        except RuntimeError as error:
+            if "modified by an inplace operation" in str(error):
+                error.add_note("recompute needs each block's inputs unchanged; try ReLU(inplace=False).")
+            raise

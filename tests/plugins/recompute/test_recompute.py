@@ -30,6 +30,18 @@ class Codebook(nn.Module):
         return self.linear(x).tanh() * (self.codes.mean() + self.calls + random.random() + np.random.rand())
 
 
+class Annealed(nn.Linear):
+    """Its output depends on a counter and a generator that are no buffers."""
+
+    def __init__(self):
+        super().__init__(4, 4)
+        self.calls, self.generator = 0, torch.Generator().manual_seed(0)
+
+    def forward(self, x):
+        self.calls += 1
+        return (super().forward(x) * torch.rand(4, generator=self.generator) / self.calls).tanh()
+
+
 class Recurrent(nn.Module):
     def __init__(self):
         super().__init__()
@@ -43,7 +55,12 @@ BLOCKS = {
     "dropout": lambda: nn.Sequential(nn.Linear(4, 4), nn.Dropout(0.5), nn.LayerNorm(4), nn.Tanh()),
     "batch norm": lambda: nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4, momentum=None), nn.Tanh()),
     "spectral norm": lambda: nn.utils.parametrizations.spectral_norm(nn.Linear(4, 4)),
+    "spectral norm by a hook": lambda: nn.Sequential(
+        nn.Linear(4, 4), nn.utils.spectral_norm(nn.Linear(4, 4))
+    ),
+    "the block's own hook": lambda: nn.utils.spectral_norm(nn.Linear(4, 4)),
     "codebook": Codebook,
+    "annealed": Annealed,
     "recurrent": Recurrent,
     "attention": lambda: nn.TransformerEncoderLayer(4, 2, 8),
     "lazy": lambda: nn.Sequential(nn.LazyLinear(4), nn.LazyBatchNorm1d()),
@@ -142,3 +159,14 @@ def test_blocks_that_are_not_found_are_reported(caplog):
 @pytest.mark.slow
 def test_it_conforms():
     assert check_plugin(Recompute(nn.Linear), observer=True) == {}
+
+
+def test_a_replay_has_the_mode_that_its_call_had():
+    def step(model, x):
+        steady = model.eval()(x)
+        return (model.train()(x) - steady).square().mean()
+
+    def make():
+        return Stack(BLOCKS["dropout"])
+
+    assert_same_weights(train(make, "recompute", step=step), train(make, step=step))
