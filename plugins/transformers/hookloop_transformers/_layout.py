@@ -2,6 +2,7 @@
 
 import heapq
 import math
+from collections import UserDict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -10,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hookloop import EngineError
+from hookloop import EngineError, map_tensors
 
 IGNORED = -100
 _LABELS = ("labels", "shift_labels")
@@ -108,15 +109,15 @@ def _width(rows: Rows) -> int:
     return max(sum(span.length for span in row) for row in rows)
 
 
-def packed(batch: Mapping[str, Any], rows: Rows) -> dict[str, Any]:
+def packed(batch: Mapping[str, Any], rows: Rows) -> Any:
     """The batch in those rows. Transformers keeps sequences apart by `position_ids` if there is no mask."""
     tensors, positions, _ = _gather(batch, rows, _width(rows))
     if "labels" in tensors:  # or a sequence's first token would be predicted from the sequence before
         tensors["labels"].masked_fill_(positions == 0, IGNORED)
-    return {**batch, **tensors, "attention_mask": None, "position_ids": positions}
+    return _with(batch, tensors | {"attention_mask": None, "position_ids": positions})
 
 
-def padded(batch: Mapping[str, Any], spans: Sequence[Span]) -> dict[str, Any]:
+def padded(batch: Mapping[str, Any], spans: Sequence[Span]) -> Any:
     """The batch with one of those sequences in each row, padded on the right."""
     tensors, _, real = _gather(batch, [[span] for span in spans], max(span.length for span in spans))
     size, rows = len(batch["input_ids"]), [span.row for span in spans]
@@ -129,7 +130,17 @@ def padded(batch: Mapping[str, Any], spans: Sequence[Span]) -> dict[str, Any]:
             tensors[key] = value[rows]
         elif isinstance(value, list) and len(value) == size:
             tensors[key] = [value[row] for row in rows]
-    return {**batch, **tensors}
+    return _with(batch, tensors)
+
+
+def _with(batch: Mapping[str, Any], values: dict[str, Any]) -> Mapping[str, Any]:
+    """A copy of the batch with these values. A `BatchEncoding` stays one, so `batch.input_ids` works."""
+    if not isinstance(batch, dict | UserDict):
+        return {**batch, **values}
+    twin = map_tensors(lambda tensor: tensor, batch)
+    for key, value in values.items():
+        twin[key] = value
+    return twin
 
 
 def _gather(batch: Mapping[str, Any], rows: Rows, width: int) -> tuple[dict[str, Any], Tensor, Tensor]:

@@ -45,6 +45,8 @@ class Pack:
             raise refusal("the model is an encoder-decoder, and only a causal language model can be packed")
         config = config.get_text_config()
         self._attention_width = _ATTENTION_WIDTH * getattr(config, "hidden_size", math.inf)
+        # A router's loss averages over every position, so it would count the filling of uneven rows.
+        self._one_row = getattr(config, "output_router_logits", False)
         # Some models count a chunk of attention, or the size of their mask, from the start of the row.
         limits = (getattr(config, key, None) for key in ("max_position_embeddings", "attention_chunk_size"))
         self._max_width = min(filter(None, limits), default=math.inf)
@@ -62,7 +64,8 @@ class Pack:
         with cache_off(self._models):
             if 0 < sum(span.length for span in spans) < batch["input_ids"].numel():
                 self._checked = self._checked or require_same_numbers(run, self._models, batch, spans)
-                step.batch = packed(batch, cheapest_rows(spans, self._attention_width, self._max_width))
+                rows = cheapest_rows(spans, self._attention_width, self._max_width)
+                step.batch = packed(batch, [spans] if self._one_row else rows)
             try:
                 yield
             finally:

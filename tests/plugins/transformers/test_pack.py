@@ -6,6 +6,7 @@ import random
 import pytest
 import torch
 from torch.nn.functional import cross_entropy
+from transformers import BatchEncoding
 
 from hookloop import Engine, EngineError, Mean, Recipe
 from hookloop.data import Batches
@@ -74,6 +75,20 @@ def weighted(model, batch):
 def test_a_steps_own_loss_and_other_tensors_by_token_are_packed_too():
     batch = BATCH | {"weights": torch.rand(8, 40)}
     assert_like_one_batch(model_of(), batch, [batch], "pack", step=weighted)
+
+
+def test_a_routers_loss_counts_no_filling():
+    model = model_of("mixtral", output_router_logits=True, router_aux_loss_coef=0.5)
+    assert_like_one_batch(model, BATCH, [BATCH], "pack")
+
+
+def test_a_batch_encoding_keeps_its_attributes():
+    def step(model, batch):
+        return model(batch.input_ids, batch.attention_mask, batch.get("position_ids"), labels=batch.labels)
+
+    batch = BatchEncoding(BATCH)
+    assert_like_one_batch(model_of(), batch, [batch], "pack", step=step)
+    assert batch.input_ids is BATCH["input_ids"]
 
 
 def test_masked_prompts_shift_labels_and_rows_without_labels():
