@@ -26,10 +26,18 @@ from hookloop import Engine, Recipe, WarmupCosine, adamw
 from hookloop_gradclip import GradClip
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-Chat = list[dict[str, str]]
 
 
-def docstring_chats() -> Iterator[Chat]:
+def file_chats(path: str) -> Iterator[Any]:
+    for number, line in enumerate(Path(path).read_text("utf-8-sig").split("\n"), 1):
+        try:
+            if line.strip():
+                yield json.loads(line)["messages"]
+        except (ValueError, LookupError, TypeError) as error:
+            raise ValueError(f'line {number} of {path} is not a JSON object with "messages"') from error
+
+
+def docstring_chats() -> Iterator[Any]:
     for module in "ast", "base64", "inspect", "locale", "pkgutil", "shutil", "statistics", "tempfile":
         for name, function in inspect.getmembers(importlib.import_module(module), inspect.isfunction):
             if function.__module__ == module and name[0] != "_" and (text := inspect.getdoc(function)):
@@ -37,8 +45,11 @@ def docstring_chats() -> Iterator[Chat]:
                 yield [{"role": "user", "content": question}, {"role": "assistant", "content": answer}]
 
 
-def encode(tokenizer: Any, chat: Chat, max_length: int) -> dict[str, list[int]]:
+def encode(tokenizer: Any, chat: Any, max_length: int) -> dict[str, list[int]]:
     """The conversation's tokens, with labels only for what the assistant says."""
+    roles = {message["role"] for message in chat}
+    if roles - {"system", "tool"} != {"user", "assistant"}:  # or the answers would get no labels
+        raise ValueError(f"a conversation needs the roles user and assistant, but one has {roles}")
     tokens = partial(tokenizer.apply_chat_template, return_dict=False)
     ids = tokens(chat)
     labels = [-100] * len(ids)
@@ -52,11 +63,11 @@ def encode(tokenizer: Any, chat: Chat, max_length: int) -> dict[str, list[int]]:
 
 def recipe(path: str = "", pretrained: str = MODEL, lr: float = 1e-3, max_length: int = 1024) -> Recipe:
     set_seed(0)
-    lines = Path(path).read_text("utf-8-sig").split("\n") if path else []
-    chats = [json.loads(line)["messages"] for line in lines if line.strip()] if path else docstring_chats()
     tokenizer: Any = AutoTokenizer.from_pretrained(pretrained)
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
-    items = [encode(tokenizer, chat, max_length) for chat in chats]
+    items = [
+        encode(tokenizer, chat, max_length) for chat in (file_chats(path) if path else docstring_chats())
+    ]
     loader: Any = partial(DataLoader, batch_size=8, collate_fn=DataCollatorForSeq2Seq(tokenizer))
     model: Any = AutoModelForCausalLM.from_pretrained(pretrained)
     model.float()  # it comes in bfloat16, which is slow on most CPUs; on a GPU, add --plugin amp

@@ -17,6 +17,15 @@ def chat(*texts):
     return [{"role": ("user", "assistant")[n % 2], "content": text} for n, text in enumerate(texts)]
 
 
+def test_a_broken_line_and_an_unknown_role_are_named(tmp_path):
+    sft = example("sft")
+    (path := tmp_path / "chats.jsonl").write_text('{"messages": []}\n\n{"messages": [],}\n')
+    with pytest.raises(ValueError, match="line 3 of"):
+        list(sft.file_chats(path))
+    with pytest.raises(ValueError, match="Assistant"):
+        sft.encode(None, [*chat("One?"), {"role": "Assistant", "content": "Yes."}], 100)
+
+
 def test_it_learns_the_answers_and_ships_what_it_scored(tmp_path):
     sft, base, run = example("sft"), tmp_path / "base", tmp_path / "run"
     try:
