@@ -30,7 +30,7 @@ _PYTEST = "-m pytest -q --tb=short --show-capture=no -p no:cacheprovider --conti
 CHECKS = [
     Check("resume", "-m benchmarks.gpu.resume {device}", 90),
     Check("memory", "-m benchmarks.gpu.memory {device}", 60),
-    Check("one-card", "-m benchmarks.gpu.one_card {device}", 120),
+    Check("one-card", "-m tests.plugins.shard.one_card {device}", 120),
     Check("ranks", "-m benchmarks.gpu.ranks {device}", 120),
     Check("text", "-m benchmarks.gpu.text {device}", 60),
     Check("attention", "-m benchmarks.gpu.attention {device}", 120),

@@ -1,19 +1,18 @@
 """The plugins recompute and pack on a causal language model: their memory, their time and their weights.
 
-The machine may lack Transformers, so the model is plain torch, and pack is told to take it for one of that
-library's. Like those, it keeps a packed row's sequences apart by their `position_ids`.
+The machine may lack Transformers, so the model is plain torch, and a stand-in for that library calls it a
+`PreTrainedModel`. Like those, it keeps a packed row's sequences apart by their `position_ids`.
 """
 
 import sys
+from importlib import machinery, util
 from types import SimpleNamespace
 from typing import Any, NamedTuple
-from unittest import mock
 
 import torch
 from torch import Tensor, nn
 
 from hookloop import Engine, Mean, Recipe
-from hookloop_transformers import _pack
 
 from .._rounds import duration, ratio, show
 from .._work import Stopwatch
@@ -80,8 +79,7 @@ def train(plugins: list[str], size: Size, device: torch.device) -> tuple[float, 
         optimizer=lambda model: torch.optim.SGD(model.parameters(), 0.01),
         train_data=(data := Stopwatch(batches, size.steps, device)),
     )
-    with mock.patch.object(_pack, "pretrained_models", lambda model, name: [model]):
-        Engine(recipe, plugins=plugins, device=device).train()
+    Engine(recipe, plugins=plugins, device=device).train()
     return data.per_step, nn.utils.parameters_to_vector(model.cpu().parameters()).detach() - before
 
 
@@ -113,4 +111,6 @@ def main(device: torch.device) -> None:
 
 
 if __name__ == "__main__":
+    sys.modules["transformers"] = util.module_from_spec(machinery.ModuleSpec("transformers", None))
+    vars(sys.modules["transformers"])["PreTrainedModel"] = Model
     main(torch.empty(1, device=sys.argv[1]).device)

@@ -58,7 +58,7 @@ class ShardedDirectory(RunDirectory):
 
     def _write(self, state: dict[str, Any], step: int, surplus: list[int]) -> Path | None:
         path, rank = checkpoint_path(self._path, step), self._ranks.rank
-        writers = max(map(shard_count, self._run.model.parameters()))
+        writers = max(map(shard_count, self._run.model.parameters()), default=1)
         names = self._ranks.on_first(lambda: shard_files.new_names(path, writers))
         rest, stand_ins, rows = shard_files.split(self._without_frozen(state))
         if len(set(self._ranks.gather(hash(tuple(each.shape for each in stand_ins))))) > 1:
@@ -132,4 +132,4 @@ def _read(path: Path, model: nn.Module) -> dict[str, Any]:
         "model": state["model"],
         "optimizers": optimizers,
     }
-    return files.fill(state, shards[0].device_mesh) if files else state
+    return files.fill(state, shards[0].device_mesh if shards else None) if files else state

@@ -6,6 +6,7 @@ import math
 import os
 import resource
 import sys
+import time
 import weakref
 from pathlib import Path
 from unittest import mock
@@ -733,7 +734,7 @@ def main(folder, names):
         children.append(child)
     os.environ["RANK"] = str(RANK)
     for name in names:
-        print("case", name, flush=True)
+        print(f"case {name}, after {time.process_time():.1f} CPU-seconds", flush=True)
         results[name] = copy.deepcopy(globals()[name](folder / name))
         torch.save(results, folder / f"{RANK}.pt")
     sys.exit(any(os.waitpid(child, 0)[1] for child in children))

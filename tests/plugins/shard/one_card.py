@@ -1,4 +1,4 @@
-"""The code for several ranks, on a single device. Every run must end with the weights of a plain one.
+"""For `make check-gpu`: the code for several ranks on a single device, against a plain run.
 
 NCCL wants a device for each rank, so it gets one rank. The engine would treat that as a single process, and
 is made to take the paths of several instead. FSDP makes no collective on one rank, so two more ranks then
@@ -71,7 +71,7 @@ class ShardAlone(Shard):
 
     @hookimpl
     def strategy(self, run: Run) -> object:
-        return self._divide(run, {f"blocks.{n}": block for n, block in enumerate(run.model.blocks)})  # type: ignore[arg-type]
+        return self._divide(run, {f"blocks.{n}": block for n, block in enumerate(run.model.blocks)})
 
 
 def strategy_of_several(run: Run, ranks: process_group.ProcessGroup) -> tuple[Any, Gradients]:
@@ -121,4 +121,4 @@ def one_of_two(rank: int, device: str, folder: Path) -> None:
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as temporary:
         one_rank(sys.argv[1], Path(temporary))
-        torch.multiprocessing.spawn(one_of_two, (sys.argv[1], Path(temporary)), 2)  # type: ignore[attr-defined, no-untyped-call]
+        torch.multiprocessing.spawn(one_of_two, (sys.argv[1], Path(temporary)), 2)
