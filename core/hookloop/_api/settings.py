@@ -12,7 +12,8 @@ from .._base.redaction import redacted
 from .checkpoints import Checkpoints
 from .run import Run
 
-_RECIPE = (
+RECIPE_SETTINGS = (
+    "epochs",
     "max_updates",
     "accumulate",
     "eval_every",
@@ -28,8 +29,8 @@ def run_settings(
 ) -> dict[str, Any]:
     """The engine's settings, the plugins' options and those that the caller has `given`, without secrets."""
     own = {
+        **{name: getattr(run.recipe, name) for name in RECIPE_SETTINGS},
         "epochs": run.epochs,
-        **{name: getattr(run.recipe, name) for name in _RECIPE},
         "optimizer": ", ".join(type(optimizer).__name__ for optimizer in run.optimizers),
         "seed": run.seed,
         "device": run.device.type,

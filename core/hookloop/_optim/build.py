@@ -14,25 +14,14 @@ from torch.optim import Optimizer
 
 from .._api.recipe import Recipe
 from .._api.run import Run
+from .._api.settings import RECIPE_SETTINGS
 from .._base import rng
 from .._base.containers import as_plain, map_tensors
 from .._base.device import has_fused_adamw
 from .._base.errors import EngineError
 from .._base.placement import move_trained
 from .gradients import parameters_of
-from .replay import first_factors
 from .schedule import require_rate_in_range
-
-RECIPE_SETTINGS = (
-    "epochs",
-    "max_updates",
-    "accumulate",
-    "eval_every",
-    "score_every",
-    "on_nonfinite",
-    "monitor",
-    "monitor_mode",
-)
 
 
 def build_optimizers(recipe: Recipe, device: torch.device) -> tuple[list[Optimizer], list[str]]:
@@ -101,7 +90,6 @@ def initial_settings(run: Run, schedulers: list[Any]) -> dict[str, Any]:
         "scheduled": run.recipe.schedule is not None,
         "schedulers": [type(scheduler).__name__ for scheduler in schedulers],
         "scheduler_options": [scheduler.state_dict() for scheduler in schedulers],
-        "first_factors": first_factors(schedulers),
     }
     return copy.deepcopy(map_tensors(Tensor.tolist, as_plain(settings)))  # type: ignore[no-any-return]
 

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import copy
+import math
+import warnings
 from contextlib import suppress
+from types import SimpleNamespace
 from typing import Any
 
-from torch.optim.lr_scheduler import LambdaLR, MultiplicativeLR
+from torch.optim.lr_scheduler import MultiplicativeLR
 
 from .._base.errors import EngineError
 from .._base.torch_private import parts_of_scheduler
@@ -40,31 +43,32 @@ def steps_taken(state: dict[str, Any], updates: int) -> int:
     return steps_taken(state["_schedulers"][0], updates) if state.get("_schedulers") else updates
 
 
-def first_factors(schedulers: list[Any]) -> list[float]:
-    """What each `MultiplicativeLR` multiplies by in its first step, which stands for its function."""
-    parts = [part for scheduler in schedulers for part in _parts(scheduler)]
-    return [
-        float(each(1)) for part in parts if isinstance(part, MultiplicativeLR) for each in part.lr_lambdas
-    ]
+def has_new_function(scheduler: Any, initial: dict[str, Any]) -> bool:
+    """Whether a scheduler that has loaded its state computes another rate than the one that it had saved.
 
-
-def has_new_function(scheduler: Any, factors_then: list[float] | None, factors_now: list[float]) -> bool:
-    """Whether a scheduler that has loaded its state has other functions than when that was saved.
-
-    Functions cannot be compared, so each `LambdaLR` computes its latest rate again.
+    A state dict holds no code, so this is how an edited lambda or subclass shows. `initial` is the
+    scheduler's state before its first step.
     """
-    for part in _parts(scheduler):
-        if isinstance(part, LambdaLR) and part.last_epoch >= 0:
-            for base, function, rate in zip(part.base_lrs, part.lr_lambdas, part.get_last_lr(), strict=False):
-                with suppress(Exception):  # the replay will say where it fails
-                    if float(base * function(part.last_epoch)) == float(rate):
-                        continue
-                return True
-    return factors_then not in (None, factors_now)
+    with suppress(Exception):  # a scheduler that cannot be tried in this way keeps its state
+        if parts := parts_of_scheduler(scheduler):
+            return any(map(has_new_function, parts, initial["_schedulers"]))
+        # State besides the count of steps may have been changed by a plugin, and a replay would lose that.
+        state, options = scheduler.state_dict(), initial.keys() - {"last_epoch", "_step_count", "_last_lr"}
+        if scheduler.last_epoch >= 0 and all(state[key] == initial[key] for key in options):
+            rates = _rates_anew(scheduler, 1.0)
+            # Rates that build on the previous ones cannot be computed again.
+            return rates == _rates_anew(scheduler, 2.0) and rates != list(map(float, scheduler.get_last_lr()))
+    return False
 
 
-def _parts(scheduler: Any) -> Iterator[Any]:
-    """The scheduler, and those that a `SequentialLR` or a `ChainedScheduler` is made of."""
-    yield scheduler
-    for part in parts_of_scheduler(scheduler):
-        yield from _parts(part)
+def _rates_anew(scheduler: Any, previous: float) -> list[float]:
+    """The rates of the scheduler's latest step, if each group's rate had been `previous` before it."""
+    if isinstance(scheduler, MultiplicativeLR):
+        steps = range(1, scheduler.last_epoch + 1)
+        pairs = zip(scheduler.base_lrs, scheduler.lr_lambdas, strict=True)
+        return [math.prod(map(function, steps), start=float(base)) for base, function in pairs]
+    trial = copy.copy(scheduler)
+    groups = [group | {"lr": previous} for group in scheduler.optimizer.param_groups]
+    trial.optimizer = SimpleNamespace(param_groups=groups)
+    with warnings.catch_warnings(action="ignore"):  # torch warns of a `get_lr` outside `step`
+        return list(map(float, trial.get_lr()))

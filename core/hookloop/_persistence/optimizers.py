@@ -148,7 +148,7 @@ class OptimizerStates:
                 return
             if not resumed.has_new_rate and not changes(before, initial):
                 scheduler.load_state_dict(state["schedulers"][number])
-                if not has_new_function(scheduler, then["first_factors"], now["first_factors"]):
+                if not has_new_function(scheduler, initial):
                     return
         scheduler.load_state_dict(initial)
         for group, origin in zip(scheduler.optimizer.param_groups, resumed.origins, strict=True):

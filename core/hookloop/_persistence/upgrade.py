@@ -100,7 +100,6 @@ def _from_format_2(state: State, path: Path | None) -> State:
             "examples": {"decided": True, "keys": None},  # batches weigh alike until the epoch has ended
             "step_makes_collectives": None,
         },
-        "settings": state["settings"] | {"first_factors": None},
         "feed": {"seed": 0, "legacy": True, "streams": None},
         # A plugin that swaps weights in keeps them under the weights' names.
         "scored_by": [

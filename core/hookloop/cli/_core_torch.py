@@ -9,6 +9,7 @@ from torch import nn
 
 from .. import _wiring
 from .._api.recipe import Recipe, held_out_sets, score_takes_name
+from .._api.settings import RECIPE_SETTINGS
 from .._base import containers, loaders
 from .._base.device import as_current, choose_device, name_device
 from .._base.errors import EngineError
@@ -16,7 +17,6 @@ from .._base.ranks import Ranks
 from .._base.rng import seed_all
 from .._base.shards import is_sharded
 from .._base.state_dicts import on_cpu, plain_state
-from .._optim.build import RECIPE_SETTINGS
 from .._optim.preview import preview_rates
 from .._persistence import choice, selection
 from .._persistence.branch import make_branch

@@ -40,7 +40,26 @@ def chained(gamma):
     )
 
 
+def subclass(total):
+    class Falling(schedulers.LRScheduler):
+        def get_lr(self):
+            return [base * (1 - self.last_epoch / total) for base in self.base_lrs]
+
+    return Falling
+
+
+def halving(period):
+    return of("MultiplicativeLR", lambda n: 1 if n % period else 0.5)
+
+
+def cyclic(scale):
+    return of("CyclicLR", 0.1, 1, 3, scale_fn=lambda cycle: scale, cycle_momentum=False)
+
+
 CHANGES = {
+    "subclass": (subclass(4), subclass(9)),
+    "later factors": (halving(2), halving(3)),
+    "scale": (cyclic(1), cyclic(0.5)),
     "cosine": (of("CosineAnnealingLR", 4), of("CosineAnnealingLR", 9)),
     "linear": (of("LinearLR", 1, 0, 4), of("LinearLR", 1, 0, 9)),
     "polynomial": (of("PolynomialLR", 4, 2), of("PolynomialLR", 9, 2)),
@@ -94,11 +113,34 @@ def test_a_schedule_that_is_edited_within_an_epoch_is_reported(tmp_path, caplog,
     assert caplog.messages == ["the learning rate was 0.25 at the checkpoint, and is now 0.5"] * (factor - 1)
 
 
-@pytest.mark.parametrize("scheduler", [linear(9), warm(linear(9)), of("CosineAnnealingLR", 9)])
+@pytest.mark.parametrize(
+    "scheduler",
+    [linear(9), warm(linear(9)), of("CosineAnnealingLR", 9), of("OneCycleLR", 1, 9), subclass(9), halving(2)],
+)
 def test_without_a_change_nothing_is_replayed(tmp_path, monkeypatch, caplog, scheduler):
     rates(tmp_path, 4, lr_scheduler=scheduler)
     monkeypatch.delattr("hookloop._persistence.optimizers.replay")
     assert len(rates(tmp_path, 6, lr_scheduler=scheduler)) == 2 and "learning rate" not in caplog.text
+
+
+def test_a_scheduler_keeps_what_was_changed_in_its_state(tmp_path):
+    class Scaled(schedulers.LRScheduler):
+        def __init__(self, optimizer):
+            self.scale = 1
+            super().__init__(optimizer)
+
+        def get_lr(self):
+            return [base * self.scale for base in self.base_lrs]
+
+        def step(self):
+            super().step()
+            self.scale /= 2
+
+    rates(tmp_path, 3, lr_scheduler=Scaled)
+    state = torch.load(path := max(tmp_path.glob("checkpoints/*")))
+    state["schedulers"][0]["scale"] = 7  # as a plugin might have set it
+    torch.save(state, path)
+    assert rates(tmp_path, 5, lr_scheduler=Scaled) == [1 / 8, 7]
 
 
 def test_a_scheduler_that_ends_before_the_checkpoint_is_refused(tmp_path):
