@@ -18,7 +18,6 @@ from ._api.run import Event
 from ._base.device import as_current, each_as_current
 from ._base.errors import EngineError
 from ._base.loaders import require_iterable
-from ._base.state_dicts import on_cpu
 from ._inference.origin import Loaded
 from ._persistence import choice
 from ._plugins.manager import Trace
@@ -114,7 +113,7 @@ class Engine:
 
     def save(self) -> Path:
         """Write a checkpoint into the run directory now, and return its path. All ranks call this."""
-        with as_current(self.run.device):
+        with ThreadModes(self.run.device).in_force():
             return self._training.save()
 
     def evaluate(self, data: Iterable[Any]) -> dict[str, float]:
@@ -147,24 +146,26 @@ class Engine:
         parts.loop.source.lend(data)
         if parts.origin.now == "recipe" and parts.directory and parts.directory.has_checkpoint():
             assert self.run.run_dir
-            self.load(self.run.run_dir)
+            self._load(self.run.run_dir, "last")
         elif parts.origin.now == "recipe":
             parts.origin.set("other")  # a checkpoint that appears later does not change what is evaluated
 
     def load(self, run_dir: str | os.PathLike[str], checkpoint: str | os.PathLike[str] = "last") -> None:
         """Take what `evaluate` and `forward` need from a run's checkpoint. The run may be training."""
         self._close_steps()
-        parts, folder, which = self._parts, Path(run_dir).expanduser(), os.fspath(checkpoint)
+        self._load(Path(run_dir).expanduser(), os.fspath(checkpoint))
+
+    def _load(self, folder: Path, which: str) -> None:
+        parts = self._parts
         state = parts.ranks.on_first(lambda: choice.weights(folder, which, self._without))
-        parts.state.load_for_inference(state)
+        parts.state.load_for_inference(parts.state.plugins.without_trackers(state))
         parts.origin.set(Loaded(folder.absolute(), which, is_scored=state["scored"] is not None))
 
     def state_dict(self) -> dict[str, Any]:
         """A copy of everything needed to go on, on the CPU. The ranks of a sharded run call it together."""
         if loaded := self._parts.origin.loaded:
             return choice.whole(loaded.run_dir, loaded.checkpoint)
-        with self._training.as_trained():
-            return on_cpu(self._parts.state.whole_state_dict(), independent=True)
+        return self._training.state_dict()
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Go on from `state`. The global random streams are restored when training goes on."""

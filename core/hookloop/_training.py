@@ -16,6 +16,7 @@ from ._api.run import Event, Mode, Run
 from ._base import rng
 from ._base.errors import EngineError
 from ._base.modes import enter_train_mode, modes_of, restoring_modes, set_modes
+from ._base.state_dicts import on_cpu
 from ._optim.gradients import parameters_of
 from ._optim.modes import has_modes
 from ._persistence.choice import whole
@@ -99,7 +100,8 @@ class Training:
     def _complete_load(self) -> None:
         """After `Engine.load`, which takes only what inference needs, load the rest of its checkpoint."""
         if loaded := self._parts.origin.loaded:
-            self.load(self._parts.ranks.on_first(lambda: whole(loaded.run_dir, loaded.checkpoint)))
+            state = self._parts.ranks.on_first(lambda: whole(loaded.run_dir, loaded.checkpoint))
+            self.load(self._parts.state.plugins.without_trackers(state))
             self._parts.origin.set("training")
 
     def windows(self, *, reopen: bool, pausing: bool) -> Generator[Event]:
@@ -184,11 +186,15 @@ class Training:
         parts.edits.take_up(self._run)
 
     @contextmanager
-    def as_trained(self) -> Iterator[None]:
+    def _as_trained(self) -> Iterator[None]:
         """A context in which the model has training's weights and modes, whatever the caller has done."""
         with self._parts.scored.suspended(), restoring_modes(self._run.model):
             set_modes(self._paused_modes or {})
             yield
+
+    def state_dict(self) -> dict[str, Any]:
+        with self._as_trained():
+            return on_cpu(self._parts.state.whole_state_dict(), independent=True)
 
     def save(self) -> Path:
         """Write a checkpoint now, and wait until it is on disk."""
@@ -199,16 +205,20 @@ class Training:
             )
         if self._paused_modes is not None:
             parts.loop.agree()
-            with self.as_trained():
+            with self._as_trained():
                 return directory.save_now()
         if self._is_running:
             raise EngineError(
                 "save() cannot be called from a hook or another thread; call run.request_save()"
             )
+        # Opening the directory loads its checkpoint over a state that training has not left.
+        held = self.state_dict() if parts.origin.now == "other" and directory.has_checkpoint() else None
         with self.open(quiet=True):
+            if held:
+                self.load(held)
             self._complete_load()
             parts.weight_check.start()
-            with self.as_trained():
+            with self._as_trained():
                 if not self._run.model.training and not self._trains_in_eval_mode:
                     enter_train_mode(self._run.model, parameters_of(self._run.optimizers))
                 return directory.save_now()

@@ -34,14 +34,11 @@ class Index:
         """Those of the steps that are to be kept as the best."""
         return _best(self.scores, steps, self.policy.metric, self.policy.mode, self.policy.keep_best)
 
-    def add_scores(self, step: int, scores: dict[str, float]) -> None:
-        self.scores[step] = dict(scores)
-
     def add(self, state: dict[str, Any], scores: dict[str, float] | None) -> None:
         """Note a checkpoint that is about to be saved."""
         step, position = state["counters"]["global_train_step"], state["position"]
         if scores is not None:
-            self.add_scores(step, scores)
+            self.scores[step] = dict(scores)
         if position["epoch"] in ("cut", "done"):
             self.epoch_ends[state["counters"]["epoch"]] = step
         if (position["skips_in_a_row"] or position["skips_by_turn"]) and step not in self.suspect:

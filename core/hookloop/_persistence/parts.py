@@ -40,6 +40,12 @@ class PluginStates:
                 f"or drop its state with --no-plugin {missing[0]} (for an Engine, without=[{missing[0]!r}])"
             )
 
+    def without_trackers(self, state: dict[str, Any]) -> dict[str, Any]:
+        """The checkpoint for a new run, which must not write into the old one's W&B or MLflow run."""
+        trackers = {name for name, plugin in self._plugins.items() if getattr(plugin, "tracker", False)}
+        kept = {name: own for name, own in state["plugins"].items() if name not in trackers}
+        return state | {"plugins": kept}
+
     def load_early(self, state: dict[str, Any]) -> None:
         """Load before the weights, so that plugins rebuild their modules. Errors wait for the second load."""
         for name, plugin in self._plugins.items():
@@ -86,7 +92,7 @@ class CounterStates:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         for name in self._NAMES:
             setattr(self._counters, name, state[name])
-        if self._has_progress():  # or it would stand still for ever
+        if self._has_progress():  # if nothing updates it, it has to stay None
             self._run.epoch_continuous = state["epoch_continuous"]
 
 

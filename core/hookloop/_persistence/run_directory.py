@@ -61,8 +61,10 @@ class RunDirectory(CheckpointStore):
         )
         self._writer: BackgroundWriter | None = None
         self._saved: object = None
-        """The moment of the checkpoint that was last saved or loaded, with `run.finished` as it was then."""
+        """The `_moment` and `run.finished` of the checkpoint that was last saved or loaded."""
         self._saved_at = time.monotonic()
+        self._may_be_edited = False
+        """Whether the caller of `Engine.save` has had the model since the last save."""
         self._warned = False
         self._has_trained = self._is_training = False
 
@@ -195,7 +197,7 @@ class RunDirectory(CheckpointStore):
         return False
 
     def is_best(self, step: int, scores: dict[str, float]) -> bool:
-        self._index.add_scores(step, scores)  # even without a file, so that `best` can tell what is gone
+        self._index.scores[step] = dict(scores)  # even without a file, so that `best` can tell what is gone
         return step in self._index.best([*self._steps, step])
 
     def save(self, scores: dict[str, float] | None = None) -> None:
@@ -208,6 +210,7 @@ class RunDirectory(CheckpointStore):
         self.save()
         if self._saved is None:
             raise EngineError("the weights are not finite, so no checkpoint was saved")
+        self._may_be_edited = True
         self._wait_for_write()
         return checkpoint_path(self._path, self._run.global_train_step)
 
@@ -218,7 +221,7 @@ class RunDirectory(CheckpointStore):
             return
         state = self._state.checkpoint()
         moment = _moment(state["position"]), state["finished"]
-        if scores is None and self._saved == moment:
+        if scores is None and self._saved == moment and not self._may_be_edited:
             return
         step = state["counters"]["global_train_step"]
         self._index.add(state, scores)
@@ -228,7 +231,7 @@ class RunDirectory(CheckpointStore):
         surplus = self._index.prune(steps)
         written = self._write(state, step, surplus)
         self._steps = [each for each in steps if each not in surplus]
-        self._saved, self._saved_at = moment, time.monotonic()
+        self._saved, self._saved_at, self._may_be_edited = moment, time.monotonic(), False
         if self._ranks.rank == 0:
             self._post_save(written)
 

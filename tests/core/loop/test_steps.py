@@ -204,6 +204,58 @@ def test_save_always_writes_what_is_in_memory(background, tmp_path):
     assert classifier(run_dir=tmp_path).train() == history
 
 
+def test_save_keeps_a_state_that_is_newer_than_the_directorys_and_refuses_an_older(tmp_path):
+    ahead = classifier()
+    older = ahead.state_dict()
+    ahead.train()
+    next(classifier(run_dir=tmp_path).steps())
+    (engine := classifier(run_dir=tmp_path)).load_state_dict(ahead.state_dict())
+    load_weights(model := network(batch_norm=True), engine.save())
+    assert_same_weights(model, ahead.run.model)
+    (engine := classifier(run_dir=tmp_path)).load_state_dict(older)
+    with pytest.raises(EngineError, match="going back"):
+        engine.save()
+
+
+def test_closing_saves_an_edit_that_was_made_after_a_save_in_inference_mode(tmp_path):
+    engine = classifier(run_dir=tmp_path, checkpoints=Checkpoints(background=True))
+    next(steps := engine.steps())
+    with torch.inference_mode():
+        engine.save()
+    engine.run.model[0].bias.detach().fill_(7)
+    steps.close()
+    load_weights(model := network(batch_norm=True), tmp_path)
+    assert model[0].bias[0] == 7
+
+
+def test_a_resumed_run_can_be_evaluated_before_its_first_step(tmp_path):
+    next(classifier(run_dir=tmp_path).steps())
+    steps = (engine := classifier(run_dir=tmp_path)).steps()
+    engine.evaluate(engine.run.recipe.eval_data)
+    assert len(list(steps)) == 11
+
+
+def test_a_branch_made_by_load_does_not_write_into_the_other_runs_tracker(tmp_path):
+    class Tracker:
+        name, tracker = "tracker", True
+
+        def __init__(self, run_id):
+            self.run_id = run_id
+
+        def state_dict(self):
+            return {"id": self.run_id}
+
+        def load_state_dict(self, state):
+            self.run_id = state["id"]
+
+    next(classifier(Tracker("main"), run_dir=tmp_path / "main").steps())
+    for name in "branch", "main":
+        engine = classifier(tracker := Tracker("branch"), run_dir=tmp_path / name)
+        engine.load(tmp_path / "main")
+        engine.train()
+        assert tracker.run_id == name
+
+
 def test_save_needs_a_run_directory_and_a_hook_has_to_ask(tmp_path):
     with pytest.raises(EngineError, match="run_dir"):
         classifier().save()
