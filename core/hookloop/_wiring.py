@@ -129,7 +129,7 @@ def assemble(original: Recipe, options: Options) -> Parts:
     keep_rows = functools.partial(write_rows, run.run_dir) if run.run_dir else None
     evaluator = Evaluator(run, hooks, ranks, live, feed, preparer, scored, keep_rows, plugins.traced)
     evaluate = plugins.traced("evaluation", "(engine)", evaluator.evaluate)
-    validation = Validation(run, hooks, schedule, evaluate, save=lambda: loop.store.save())
+    validation = Validation(run, live.requests, hooks, schedule, evaluate, save=lambda: loop.store.save())
 
     # What saves and resumes.
     rng, weight_check = RngState(run, feed.share_streams), WeightCheck(run, ranks)

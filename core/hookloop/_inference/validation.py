@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from .._api.run import Event, Run
+from .._api.run_state import Requests
 from .._base.errors import EngineError
 from .._optim.schedule import Schedule
 from .._plugins.manager import Hooks
@@ -18,9 +19,15 @@ class Validation:
     """Knows when an evaluation is due and when it is scored, and tells the schedule and plugins of it."""
 
     def __init__(
-        self, run: Run, hooks: Hooks, schedule: Schedule, evaluate: Evaluate, save: Callable[[], None]
+        self,
+        run: Run,
+        requests: Requests,
+        hooks: Hooks,
+        schedule: Schedule,
+        evaluate: Evaluate,
+        save: Callable[[], None],
     ) -> None:
-        self._run, self._hooks, self._schedule = run, hooks, schedule
+        self._run, self._requests, self._hooks, self._schedule = run, requests, hooks, schedule
         self._evaluate_set, self._save = evaluate, save
         self._unseen_monitor = run.recipe.monitor
         self._evaluations = 0
@@ -51,6 +58,10 @@ class Validation:
             self._schedule.evaluated(scores)
         if sets:
             self._hooks.report(run=self._run, event=Event("eval", "eval", dict(scores)))
+            if not scored and any(self._run.gather(self._run.finished)):  # that report has made it the last
+                self._requests.stop = False  # or the stop would cut the scoring short
+                scores = self.evaluate(windows, is_last=True)
+                self._requests.stop = True
         return scores
 
     def _require_monitor(self, scores: dict[str, float]) -> None:

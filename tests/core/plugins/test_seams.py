@@ -124,6 +124,16 @@ def test_the_last_evaluation_is_scored_when_eval_every_has_made_it_already():
     assert ["dev/far" in each.metrics for each in events.all if each.kind == "eval"] == [False, False, True]
 
 
+@pytest.mark.parametrize("eval_every", [None, 2])
+def test_the_evaluation_at_which_a_plugin_finishes_the_run_is_scored(eval_every):
+    fields = {"forward": lambda m, b: b, "score": lambda rows: {"far": 1}, "eval_data": [torch.ones(1)]}
+    fields |= {"monitor": "dev/loss", "monitor_mode": "max", "eval_every": eval_every}
+    engine = descent([1] * 4, ["earlystop", events := Events()], epochs=20, score_every=9, **fields)
+    engine.train()
+    assert engine.run.finished and engine.run.updates == 6 * (eval_every or 4)
+    assert ["dev/far" in each.metrics for each in events.all if each.kind == "eval"] == [False] * 6 + [True]
+
+
 def test_score_is_not_called_without_rows():
     engine = descent([1], forward=lambda m, b: None, score=lambda rows: {"wer": 0})
     with pytest.raises(EngineError, match="no rows"):
