@@ -22,9 +22,13 @@ _TOKEN_NAME = re.compile(rf"(?!(?:.*_)?(?:{_VOCABULARY})_token$)(?:.*_)?token")
 _URL_PASSWORD = re.compile(r"(://[^\s/:@]*:)(?!\d+[/\s])\S+(?=@)")
 
 _NAME = rf"(?<![\w-])(?P<name>[\w-]*?(?:{_ALWAYS}|key|token))"
+_STRING = r"""[rbu]?(?P<quote>["']{3}|["'](?!["']))(?P<value>.+?)(?P=quote)"""
 _QUOTED = re.compile(  # name = "x", name: str = "x", "name": "x" and environ["NAME"] = "x"
-    rf"""{_NAME}["']?\]?(?: *: *[\w |\[\]]+=| *[=:]) *(?P<quote>["'])(?P<value>.+?)(?P=quote)""",
+    rf"""{_NAME}["']?\]?(?: *: *[\w |\[\]]+=| *[=:])[\s(]*{_STRING}""",
     re.IGNORECASE,
+)
+_FALLBACK = re.compile(  # environ.get("NAME", "x"), getenv("NAME", default="x") and the like
+    rf"""(?:get|getenv|putenv|setdefault)\(\s*["']{_NAME}["'],\s*(?:default *= *)?{_STRING}""", re.IGNORECASE
 )
 _BARE = re.compile(rf"""{_NAME} *= *(?P<value>[^\s"'&]+)""", re.IGNORECASE)
 
@@ -80,7 +84,8 @@ class Redactor:
         known = self._known | {value for name, value in os.environ.items() if is_secret(name, value)}
         for secret in sorted((each for each in known if len(each) >= _SHORTEST), key=len, reverse=True):
             text = text.replace(secret, HIDDEN).replace(repr(secret)[1:-1], HIDDEN)
-        return _QUOTED.sub(_hide_value, _URL_PASSWORD.sub(rf"\1{HIDDEN}", text))
+        text = _URL_PASSWORD.sub(rf"\1{HIDDEN}", text)
+        return _QUOTED.sub(_hide_value, _FALLBACK.sub(_hide_value, text))
 
 
 def _hide_value(match: re.Match[str]) -> str:

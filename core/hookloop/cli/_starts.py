@@ -67,7 +67,7 @@ class Start:
         self._append(
             "start",
             run,
-            command=shlex.join(map(secrets.text, self._command)),
+            command=shlex.join(map(_without_secrets, self._command)),
             directory=str(self._directory),
             host=socket.gethostname(),
             device=str(run.device),
@@ -102,6 +102,12 @@ class Start:
                 file.write(line if file.read() in (b"", b"\n") else b"\n" + line)
         except OSError as error:
             logger.warning("could not write %s: %s", self._run_dir / STARTS, error.strerror)
+
+
+def _without_secrets(word: str) -> str:
+    """A word of the command line. In KEY=VALUE the value reaches to the word's end, whatever it holds."""
+    key, _, value = word.removeprefix("--set=").partition("=")
+    return secrets.text(word.removesuffix(value) + secrets.value(value, key))
 
 
 def _contents(path: Path) -> bytes | None:

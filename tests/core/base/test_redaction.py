@@ -83,6 +83,9 @@ def test_a_secret_is_hidden_under_any_name_and_at_any_depth(monkeypatch):
     "line",
     [
         'HF_TOKEN = "%s"',
+        'PASSWORD = (\n    r"""%s"""\n)',
+        'LOGIN = os.environ.get("HF_TOKEN", "%s"), os.getenv("HF_TOKEN", ""), get("pad_token", "_")',
+        'os.environ.setdefault("WANDB_API_KEY", "%s")',
         "def recipe(lr=1, api_key: str | None = '%s', pad_token='_'):",
         'os.environ["WANDB_API_KEY"] = "%s"',
         'login(token=token, **{"password": "%s"})',
@@ -124,7 +127,12 @@ def test_a_default_is_kept_nowhere(recipe):
 
 
 def test_what_was_given_is_kept_only_in_a_config_that_its_owner_alone_can_read(recipe):
-    flags = ["--set=password=hush", "--set=source=s3://me:hush@bucket", '--set=headers={api_key = "hush"}']
+    flags = [
+        "--set=password=hush",
+        "--set=hf_token=a hush",
+        "--set=source=s3://me:hush@bucket",
+        '--set=headers={api_key = "hush"}',
+    ]
     logs = [engine("run", recipe, "--run-dir=run", *flags).stderr]
     logs += [engine("run", "run", "--set=epochs=3", "--set", "password=hush, it's new").stderr]
     logs += [engine("run", "run", "--set=epochs=4", "--set=password=no-hush-at-first", status=1).stderr]
