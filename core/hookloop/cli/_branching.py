@@ -37,16 +37,21 @@ def pending(source: Path, checkpoint: str | None, run_dir: Path | None) -> Branc
     return None
 
 
-def settings(source: Path, run_dir: Path | None) -> Config:
-    """The branch's own settings once it has begun, and until then those of the run that it comes from."""
-    if run_dir and run_files.list_checkpoints(run_dir) and (run_dir / _config.NAME).is_file():
-        return _config.read(run_dir / _config.NAME)
-    if not (path := source.expanduser() / _config.NAME).is_file():
+def settings(source: Path, run_dir: Path | None, given: Config | None) -> Config:
+    """The branch's own settings once it has begun, and until then those of the run that it comes from.
+
+    `given` is the command's RECIPE. A config replaces all those settings, and a recipe only the recipe.
+    """
+    has_begun = run_dir and run_files.list_checkpoints(run_dir) and (run_dir / _config.NAME).is_file()
+    path = (run_dir if run_dir and has_begun else source.expanduser()) / _config.NAME
+    if given and (given != Config(recipe=given.recipe) or not path.is_file()):
+        return given
+    if not path.is_file():
         raise BadSetting(
             f"{source} has no {_config.NAME}; name its recipe: engine run RECIPE --from {source}"
         )
     config = _config.read(path)
-    config.is_inherited = True
+    config.recipe, config.is_inherited = (given or config).recipe, not has_begun
     return config
 
 

@@ -71,7 +71,7 @@ def run(
     given = settings_of(recipe) if recipe else None
     run_dir = run_dir or (given.run_dir if given else None)
     branch = _branching.pending(source, checkpoint, run_dir) if source else None
-    config = given or (_branching.settings(source, run_dir) if source else _own_settings(run_dir))
+    config = _branching.settings(source, run_dir, given) if source else given or _own_settings(run_dir)
     config.run_dir = run_dir
     config.dry_run, config.trace = dry_run or config.dry_run, trace or config.trace
     limit = config.time_limit if time_limit is None else _config.seconds(time_limit)

@@ -53,6 +53,12 @@ def test_a_branch_of_a_finished_run_starts_from_its_best_and_is_not_finished():
     assert engine("eval", "a").stdout == engine("eval", "early").stdout
 
 
+def test_a_branch_that_names_another_recipe_keeps_the_runs_settings():
+    write_recipe(".", name="copy.py")
+    engine("run", "copy.py", "--from=main", "--checkpoint=epoch:2", "--run-dir=branch")
+    assert epochs("branch") == epochs("main") and "copy.py" in Path("branch/config.toml").read_text()
+
+
 def test_a_run_without_a_config_branches_with_its_recipe_named():
     Path("main/config.toml").unlink()
     assert "name its recipe" in refusal("run", "--from=main", "--run-dir=branch")
