@@ -1,4 +1,4 @@
-"""Keeping non-finite values out of the run, and stopping when they will not go away."""
+"""Skipping updates whose loss or gradient is not finite, and stopping after too many in a row."""
 
 from __future__ import annotations
 
@@ -81,7 +81,7 @@ class NonfiniteCheck:
         if self.enabled and not math.isfinite(sum(sums["loss"])):  # the total or the count
             problem = "non-finite loss"
         elif veto:
-            return Skip(veto)  # a scaler's overflow is routine, and says so itself
+            return Skip(veto)  # such as a loss scaler's overflow, which is routine
         elif not self.enabled or math.isfinite(notes.grad_norm()):
             return None
         elif math.isfinite(norm := self._gradients.huge_norm()):

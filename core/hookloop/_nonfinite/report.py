@@ -1,4 +1,4 @@
-"""What to say of a window that was not finite. The one that stops a run is saved and replayed."""
+"""The messages about skipped updates. A window that stops the run is also saved, and replayed for a cause."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ log = logging.getLogger("hookloop")
 
 
 def warn(run: Run, ranks: Ranks, skips: list[Skip], steps: list[Step], spoiled: list[Step]) -> None:
-    """Log the skips. Only of a non-finite value are all ranks sure to know, and can name their batches."""
+    """Log the skipped updates. The batches are named only for a non-finite value, which all ranks know of."""
     where = f"epoch {run.epoch}, step {run.global_train_step}"
     if any(skip.nonfinite for skip in skips):
         where = _where(run, ranks, steps, spoiled)
@@ -58,14 +58,13 @@ def explain(
 
 
 def _where(run: Run, ranks: Ranks, steps: list[Step], spoiled: list[Step]) -> str:
-    """The batches whose loss was not finite, with their tags. If only a gradient was, the whole window's."""
+    """Name the batches whose loss was not finite, or the whole window if only a gradient was not."""
     parts = ranks.gather([_names(run, each) for each in (spoiled, steps)])
     part = 0 if any(numbers for (numbers, _), _ in parts) else 1
     numbers, tags = ([name for each in parts for name in each[part][kind]] for kind in (0, 1))
-    batches = f", batch {' and '.join(numbers)}" * (part == 0)
-    return f"epoch {run.epoch}, step {run.global_train_step}{batches}" + f", seq_tag {listing(tags)}" * bool(
-        tags
-    )
+    batches = f", batch {' and '.join(numbers)}" if part == 0 else ""
+    sequences = f", seq_tag {listing(tags)}" if tags else ""
+    return f"epoch {run.epoch}, step {run.global_train_step}{batches}{sequences}"
 
 
 def _names(run: Run, steps: list[Step]) -> tuple[list[str], list[Any]]:
@@ -76,7 +75,7 @@ def _names(run: Run, steps: list[Step]) -> tuple[list[str], list[Any]]:
 
 
 def _require_sound_parameters(model: nn.Module, ranks: Ranks, message: str) -> None:
-    """Only buffers are rolled back. A copy of the frozen parameters would double a pretrained model."""
+    """Refuse NaN in a frozen parameter. Only buffers are rolled back, since these are too large to copy."""
     frozen = {name: p for name, p in model.named_parameters() if not p.requires_grad}
     frozen = {name: p for name, p in frozen.items() if can_be_checked(p)}
     verdicts = read([local_shard(parameter)[0].isnan().any() for parameter in frozen.values()])
@@ -112,7 +111,7 @@ def _save(run: Run, steps: list[Step]) -> list[str]:
 
 
 def _plain(node: Any) -> Any:
-    """In containers that load with `weights_only=True`."""
+    """A batch as tensors, lists, dicts and plain values, which load with `weights_only=True`."""
     if isinstance(node, Tensor):
         return node.detach().cpu().clone()
     if (parts := named_parts(node)) is not None:

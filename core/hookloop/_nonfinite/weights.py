@@ -1,4 +1,4 @@
-"""Keeping non-finite weights out of checkpoints, and from passing as a finished run."""
+"""Checking that the weights are finite, before each save and at the end of a run."""
 
 from __future__ import annotations
 
@@ -34,19 +34,19 @@ class WeightCheck:
 
     def __init__(self, run: Run, ranks: Ranks) -> None:
         self._run, self._ranks = run, ranks
-        self._meant: set[Tensor] | None = None
+        self._nonfinite_at_start: set[Tensor] | None = None
         """The weights that were not finite from the start, such as a CRF's forbidden transitions."""
 
     def start(self) -> None:
-        if self._meant is None:
-            self._meant = set(self._nonfinite())
+        if self._nonfinite_at_start is None:
+            self._nonfinite_at_start = set(self._nonfinite())
 
     def passes(self) -> bool:
         """Whether the weights are finite. Raises if not, unless the recipe ignores non-finite values."""
-        if self._meant is None:  # nothing has been trained
+        if self._nonfinite_at_start is None:  # nothing has been trained
             return True
         run = self._run
-        names = [name for each, name in self._nonfinite().items() if each not in self._meant]
+        names = [name for each, name in self._nonfinite().items() if each not in self._nonfinite_at_start]
         if not (names := list(dict.fromkeys(name for each in self._ranks.gather(names) for name in each))):
             return True
         problem = f"the weights {listing(names, most=5)} are not finite after step {run.global_train_step}"

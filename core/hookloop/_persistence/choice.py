@@ -1,4 +1,4 @@
-"""Reading the checkpoints that a choice stands for: one to go on from, or the weights to use."""
+"""Reading what a choice such as `best` or `last:5` names: a whole checkpoint, or only its weights."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Leaving frozen parameters out of checkpoints. The recipe makes them again, and a checksum vouches."""
+"""Leaving frozen parameters out of checkpoints. Checksums show whether the recipe makes the same again."""
 
 from __future__ import annotations
 

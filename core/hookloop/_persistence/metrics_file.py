@@ -19,9 +19,7 @@ from .._base.jsonable import jsonable
 log = logging.getLogger("hookloop")
 
 _SECONDS, _LINES = 2.0, 256  # how far the file may lag; a write for each step would slow small ones
-_FIELDS = frozenset(
-    {"kind", "step", "epoch", "skipped"}
-)  # a metric with such a name is written as train/NAME
+_FIELDS = {"kind", "step", "epoch", "skipped"}  # a metric with such a name is written as train/NAME
 _encode = json.JSONEncoder(allow_nan=False, ensure_ascii=False).encode
 
 

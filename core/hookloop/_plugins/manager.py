@@ -77,10 +77,8 @@ def _name(plugin: Any) -> str:
 
 
 def _instantiate(name: str) -> Any:
-    plugin = registry.load(name)()
-    if _name(plugin) != name:
-        raise EngineError(f"the entry point {name!r} gives a plugin named {plugin.name!r}; they must agree")
-    return plugin
+    _name(plugin := registry.load(name)())
+    return registry.require_name(plugin, name)
 
 
 class Plugins:

@@ -55,5 +55,12 @@ def load(name: str, group: str = "hookloop") -> Any:
         random.setstate(state)
 
 
+def require_name(plugin: Any, name: str) -> Any:
+    """The plugin that the entry point `name` has given, which has to have that name."""
+    if getattr(plugin, "name", name) != name:
+        raise EngineError(f"the entry point {name!r} gives a plugin named {plugin.name!r}; they must agree")
+    return plugin
+
+
 def _origin(point: metadata.EntryPoint) -> str:
     return f"{point.value} from {point.dist.name}" if point.dist else point.value

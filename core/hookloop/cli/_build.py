@@ -119,11 +119,7 @@ class Build:
 
     def _plugin(self, name: str, listed: Any) -> Any:
         if isinstance(listed, str):
-            plugin = self._make(registry.load(name), name, f"plugin {name}")
-            if getattr(plugin, "name", name) != name:
-                raise EngineError(
-                    f"the entry point {name!r} gives a plugin named {plugin.name!r}; they must agree"
-                )
+            plugin = registry.require_name(self._make(registry.load(name), name, f"plugin {name}"), name)
         else:
             plugin = self._make(type(listed), name, f"plugin {name}", listed)
         if name == "progress" and "progress.live" not in self.config.set and sys.stderr.isatty():

@@ -111,7 +111,7 @@ class Stop:
                     logger.info("%s: stopping after this window%s", signal.Signals(number).name, again)
 
     def _has_had_its_chance(self, run: Run) -> bool:
-        """Whether the run has made a step, or has had two seconds for it. So even short jobs get on."""
+        """Whether the run has made a step or had two seconds for one. The time limit waits for that."""
         return (
             run.global_train_step > self._first_step
             or time.monotonic() > self._attached + _FIRST_STEP_SECONDS

@@ -18,10 +18,11 @@ from . import _config
 from ._config import Config
 from ._console import BadSetting
 from ._core import EngineError, run_files
-from ._job import Command, apply_flags, checkpoint_option, settings_of, with_flags
+from ._job import apply_flags, checkpoint_option, settings_of, with_flags
 from ._output import refuse_run_file
 
 _WEIGHTS = (".pt", ".safetensors")
+_FILE = click.Path(dir_okay=False, path_type=Path)
 
 _run_dir = click.argument(
     "run_dir", type=click.Path(exists=True, file_okay=False, resolve_path=True, path_type=Path)
@@ -31,16 +32,10 @@ _recipe = click.option(
 )
 
 
-def _out(*suffixes: str) -> Command:
-    def check(ctx: click.Context, parameter: click.Parameter, path: Path) -> Path:
-        if path.suffix.lower() not in suffixes:
-            raise click.BadParameter(f"{path} must end in {' or '.join(suffixes)}")
-        return path.expanduser().absolute()
-
-    kind = click.Path(dir_okay=False, path_type=Path)
-    return click.option(
-        "--out", required=True, type=kind, callback=check, help=f"A {' or '.join(suffixes)} file."
-    )
+def _results_file(ctx: click.Context, parameter: click.Parameter, path: Path) -> Path:
+    if path.suffix.lower() not in (".txt", ".npz", ".jsonl"):
+        raise click.BadParameter(f"{path} must end in .txt or .npz or .jsonl")
+    return path.expanduser().absolute()
 
 
 def _file_or_folder(ctx: click.Context, parameter: click.Parameter, text: str) -> Path:
@@ -83,7 +78,7 @@ def evaluate(
 
 @click.command()
 @_run_dir
-@_out(".txt", ".npz", ".jsonl")
+@click.option("--out", required=True, type=_FILE, callback=_results_file, help="A .txt, .npz or .jsonl file.")
 @checkpoint_option
 @click.option(
     "--data", metavar="NAME", help="One of the recipe's eval_data or test_data, or train.  [default: dev]"

@@ -87,10 +87,7 @@ def maker(plugin: object) -> Callable[[], Any]:
 
 
 def installed(name: str, /, **options: Any) -> Any:
-    plugin = registry.load(name)(**options)
-    if getattr(plugin, "name", name) != name:
-        raise Fault(f"the entry point {name!r} gives a plugin named {plugin.name!r}; they must agree")
-    return plugin
+    return registry.require_name(registry.load(name)(**options), name)
 
 
 def _copy(plugin: Any) -> Any:
