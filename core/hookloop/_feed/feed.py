@@ -57,7 +57,7 @@ class Feed:
             unless_stopped(requests, self._ranks, self._preparations(pending, epoch, fresh, plans))
             everyones = self._ranks.gather(plans)
             for name, data in list(pending.items()):
-                keys = differing([each.get(name) or {} for each in everyones])
+                keys = {key for _, key in differing([each.get(name, {}) for each in everyones])}
                 if keys - {"plan"} and not self._context.legacy:
                     self._undivided[id(data)] = data
                 if "plan" not in keys or id(data) in self._undivided:
@@ -75,11 +75,14 @@ class Feed:
         self, sets: Mapping[str | None, Any], epoch: int | None, fresh: bool, plans: dict[str | None, Any]
     ) -> Generator[None, None, None]:
         for name, data in sets.items():
-            if hasattr(data, "prepare_epoch"):
-                path = lengths_path(self._run.run_dir, name)
+            plans[name] = {}
+            for number, part in enumerate(outermost(data, "prepare_epoch")):
+                # A wrapper may count epochs in its own way, and its parts cannot share one file.
+                when, path = (epoch, lengths_path(self._run.run_dir, name)) if part is data else (None, None)
                 with rng.undisturbed(self._run.device):  # a resumed run prepares where a whole one does not
                     self.tell(data, None, evaluation=name != "train")
-                    plans[name] = yield from data.prepare_epoch(epoch, path, fresh)
+                    checksums = yield from part.prepare_epoch(when, path, fresh)
+                plans[name] |= {(number, key): value for key, value in (checksums or {}).items()}
 
     def for_training(self, data: Any, before: Division) -> Share:
         """Begin the pass of `run.epoch`, after `tell`. `before` is the last one's. All ranks call this."""

@@ -38,7 +38,7 @@ def agree(ranks: Ranks, value: object) -> bool:
     return all(each == value for each in ranks.gather(value))
 
 
-def differing(checksums: Sequence[Mapping[str, int | None]]) -> set[str]:
+def differing(checksums: Sequence[Mapping[Any, int | None]]) -> set[Any]:
     """The names of the checksums that differ between the ranks. One that is None on any rank does not."""
     values = {key: {each.get(key, 0) for each in checksums} for own in checksums for key in own}
     return {key for key, found in values.items() if len(found) > 1 and None not in found}

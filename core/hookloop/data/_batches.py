@@ -179,14 +179,13 @@ class Batches:
         if epoch is not None:
             self.set_epoch(epoch)
         rank, ranks = rank_and_count()
-        if self._checksums is None and ranks > 1 and not self._context.legacy:
-            self._checksums = self._read_checksums()
-        if not self._indexable:
-            return self._checksums or {}
         if fresh:
             self._survey = None
-        yield from self._surveying(LengthsFile(path, rank == 0) if path else None, fresh)
-        return {"plan": self._plan().checksum, **(self._checksums or {})}
+        if self._indexable:
+            yield from self._surveying(LengthsFile(path, rank == 0) if path else None, fresh)
+        if self._checksums is None and ranks > 1 and not self._context.legacy:
+            self._checksums = self._read_checksums()
+        return {"plan": self._plan().checksum if self._indexable else None, **(self._checksums or {})}
 
     def _read_checksums(self) -> dict[str, int | None]:
         if self._indexable:

@@ -1,6 +1,7 @@
 """Checksums of a dataset's items, by which the engine tells whether each rank has data of its own."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 
 from .._base import rng
 from .._feed.digest import digest
@@ -24,5 +25,11 @@ def of_indexable(dataset: object, size: int) -> dict[str, int | None]:
     """The checksums of items from all through a dataset. A key that changes between readings gets None."""
     reader = Reader(dataset, seed=0, epoch=1)
     with rng.undisturbed(rng.CPU, reader):
-        first, second = (by_key(map(reader.read, spread(size, reader.plain))) for _ in range(2))
+        first, second = (by_key(_readable(reader, spread(size, reader.plain))) for _ in range(2))
     return {"size": size} | {name: mark if mark == second.get(name) else None for name, mark in first.items()}
+
+
+def _readable(reader: Reader, indices: list[int]) -> Iterator[object]:
+    for index in indices:
+        with suppress(Exception):  # a filter may leave a broken item out; if not, the pass reports it
+            yield reader.read(index)

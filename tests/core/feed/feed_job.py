@@ -26,7 +26,7 @@ from torch.utils.data import (
 
 from hookloop import Engine, EngineError, Recipe
 from hookloop._base.torch_private import end_persistent_workers
-from hookloop.data import Batches
+from hookloop.data import Batches, Mix
 from kit import Interrupt, Slope, points
 
 SCRIPTS = 4
@@ -378,7 +378,7 @@ class Clips:
         return len(self.lengths)
 
     def __getitem__(self, index):
-        return {"x": np.ones(self.lengths[index]), "n": index}
+        return {"x": np.ones(int(self.lengths[index])), "n": index}
 
 
 def own_disks(rank, size):
@@ -397,7 +397,9 @@ def equal_parts(rank, size):
     """Each rank has a part of its own, and all would make the same plan."""
     own, engine = range(4 * rank, 4 * rank + 4), engine_for(None, [])
     sets = Noisy(own), list(items_of(own)), items_of(own), items_of(range(4 * size))
-    return [engine.evaluate(Batches(each, max_seqs=1)) for each in sets]
+    data = [Batches(each, max_seqs=1) for each in (*sets, Mix({"only": Noisy(own)}))]
+    broken = Batches(Clips([1] * 12 + [None]), lengths=[1] * 12 + [9], max_len=1, max_seqs=1)
+    return [engine.evaluate(each) for each in (*data, broken, Wrapper(Batches(Noisy(own), max_seqs=1)))]
 
 
 def refused(rank, size):

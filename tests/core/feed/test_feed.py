@@ -123,7 +123,7 @@ def test_ranks_without_a_common_disk_make_one_plan(job):
 
 
 def test_batches_does_not_divide_the_ranks_own_parts_again(job):
-    assert job.equal_parts[0] == [{"loss": pytest.approx(5.5), "rows": 12}] * 4
+    assert job.equal_parts[0] == [{"loss": pytest.approx(5.5), "rows": 12}] * 7
 
 
 def test_a_stream_that_turns_out_to_differ_and_plans_that_differ_are_refused(job):
