@@ -17,7 +17,12 @@ def call_init(init: Callable[[Any], object], model: nn.Module) -> None:
     """Let `init` load values. Any other change to the model is refused, since a resume would lack it."""
     before, parameters = Layout.of(model, [], outside=[]), dict(model.named_parameters())
     with torch.no_grad():
-        init(model)
+        result = init(model)
+    if isinstance(result, nn.Module) and result not in model.modules():
+        raise EngineError(
+            "the recipe's init has returned another model, as from_pretrained does, and that is not the one "
+            "that would be trained. Copy its weights with model.load_state_dict, and return nothing"
+        )
     after = Layout.of(model, [], outside=[])
     lazy = {name for name, entry in before.tensors.items() if entry["shape"] == "lazy"}
     for what, old, new in (

@@ -60,6 +60,7 @@ def test_it_may_give_a_lazy_module_its_shape():
         (lambda model: model.double(), "dtype"),
         (lambda model: model.add_module("head", nn.ReLU()), r"modules \['head'\]"),
         (lambda model: model.eval(), "mode"),
+        (lambda model: nn.Linear(1, 1), "another model"),
         (lambda model: model.load_state_dict({"weight": torch.ones(1)}, assign=True), "objects"),
     ],
 )
