@@ -31,7 +31,9 @@ class Training:
 
     def __init__(self, parts: Parts) -> None:
         self._parts, self._run = parts, parts.run
-        self._is_open = self._is_running = False
+        self._is_running = False
+        self._opened, self._lock = 0, ExitStack()
+        """How many `open` contexts there are, and the run directory's lock, which the last one gives up."""
         self._trains_in_eval_mode = False
         """Whether a plugin or the step function has put the whole model in eval mode, and so it stays."""
         self._paused_modes: dict[nn.Module, bool] | None = None
@@ -48,31 +50,38 @@ class Training:
     @contextmanager
     def open(self, *, reopen: bool = False, quiet: bool = False) -> Iterator[None]:
         """Refuse what could not train, lock the run directory and resume from it. It can be nested."""
-        parts, run = self._parts, self._run
-        with ExitStack() as stack:
-            if not self._is_open:
-                parts.edits.take_up(run)
-                require_trainable(run)
-                if not {"pre_train", "pre_step"} & parts.hooks.implemented.keys():
-                    parts.loop.schedule.require_progress()
-                found = False
-                if parts.directory:
-                    parts.state.require_savable()
-                    trusted = parts.origin.now == "training"
-                    self._refuse_going_back()
-                    found = stack.enter_context(parts.directory.open(self.load, trust_memory=trusted))
-                if parts.has_skipped_init and parts.origin.now == "recipe":
-                    raise EngineError(
-                        f"the checkpoints in {run.run_dir} have gone since this engine was made, "
-                        "and it has not called the recipe's init; make a new engine"
-                    )
-                if not parts.origin.loaded:
-                    parts.origin.set("training")
-                self._is_open = True
-                stack.callback(setattr, self, "_is_open", False)
+        self._opened += 1
+        try:
+            if self._opened == 1:
+                resumed = self._resume()
                 if not quiet:
-                    self._announce(found, reopen)
+                    self._announce(resumed, reopen)
             yield
+        finally:
+            self._opened -= 1
+            if not self._opened:  # an iterator from `Engine.steps` may outlast the context that it began in
+                self._lock.close()
+
+    def _resume(self) -> bool:
+        """Check the recipe, take the lock and load the newest checkpoint. Returns whether there is one."""
+        parts, run, found = self._parts, self._run, False
+        parts.edits.take_up(run)
+        require_trainable(run)
+        if not {"pre_train", "pre_step"} & parts.hooks.implemented.keys():
+            parts.loop.schedule.require_progress()
+        if parts.directory:
+            parts.state.require_savable()
+            trusted = parts.origin.now == "training"
+            self._refuse_going_back()
+            found = self._lock.enter_context(parts.directory.open(self.load, trust_memory=trusted))
+        if parts.has_skipped_init and parts.origin.now == "recipe":
+            raise EngineError(
+                f"the checkpoints in {run.run_dir} have gone since this engine was made, "
+                "and it has not called the recipe's init; make a new engine"
+            )
+        if not parts.origin.loaded:
+            parts.origin.set("training")
+        return found
 
     def _refuse_going_back(self) -> None:
         """Refuse to resume after `Engine.load` of an older checkpoint of this run, which that would undo."""
@@ -216,6 +225,7 @@ class Training:
         with self.open(quiet=True):
             if held:
                 self.load(held)
+                directory.keep_metrics()
             self._complete_load()
             parts.weight_check.start()
             with self._as_trained():

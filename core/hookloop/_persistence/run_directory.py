@@ -174,11 +174,15 @@ class RunDirectory(CheckpointStore):
             with suppress(Exception):  # the first error is the one to read
                 self._finish_write()
             with suppress(Exception):  # the engine may go on from memory
-                self._index.metrics_bytes = self._metrics_file.flush() if self._ranks.rank == 0 else 0
+                self.keep_metrics()
             self._point_to_sound_checkpoint()
             raise
         finally:
             self._writer, self._is_training = None, False
+
+    def keep_metrics(self) -> None:
+        """Keep all of metrics.jsonl when training goes on, and not only what the newest checkpoint saw."""
+        self._index.metrics_bytes = self._metrics_file.flush() if self._ranks.rank == 0 else 0
 
     def is_due(self, windows: int) -> bool:
         if self._poll_write():

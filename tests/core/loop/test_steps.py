@@ -1,5 +1,6 @@
 """An app that drives the loop: `Engine.steps`, `Engine.save`, pauses and interrupts."""
 
+import dataclasses
 import itertools
 import json
 import random
@@ -215,6 +216,30 @@ def test_save_keeps_a_state_that_is_newer_than_the_directorys_and_refuses_an_old
     (engine := classifier(run_dir=tmp_path)).load_state_dict(older)
     with pytest.raises(EngineError, match="going back"):
         engine.save()
+
+
+def test_save_keeps_the_work_before_an_error(tmp_path):
+    def step(model, batch):
+        if model.training and next(calls) == 9:
+            raise ValueError
+        return cross_entropy(model, batch)
+
+    calls, recipe = itertools.count(1), dataclasses.replace(classifier().run.recipe, step=step)
+    with pytest.raises(ValueError):
+        (engine := Engine(recipe, device="cpu", run_dir=tmp_path)).train()
+    assert engine.save().name == "step-0000000008.pt"
+    classifier(run_dir=tmp_path).train()
+    lines = map(json.loads, (tmp_path / "metrics.jsonl").read_text().splitlines())
+    assert [line["step"] for line in lines if line["kind"] == "step"] == list(range(1, 13))
+
+
+def test_an_iterator_keeps_the_lock_when_it_outlasts_open(tmp_path):
+    with (engine := classifier(run_dir=tmp_path)).open():
+        next(steps := engine.steps())
+    with pytest.raises(EngineError, match="in use"):
+        classifier(run_dir=tmp_path).train()
+    steps.close()
+    assert len(list(classifier(run_dir=tmp_path).steps())) == 11
 
 
 def test_closing_saves_an_edit_that_was_made_after_a_save_in_inference_mode(tmp_path):
