@@ -22,9 +22,11 @@ from .._persistence import choice, selection
 from .._persistence.branch import make_branch
 from .._persistence.rows_file import rows_file_name
 from .._plugins.manager import by_name
+from .._plugins.validation import HOOKS
 from ._console import world_size
 
 __all__ = [
+    "HOOKS",
     "RECIPE_SETTINGS",
     "by_name",
     "choice",

@@ -17,7 +17,7 @@ from ..data import Batches
 from ._accounts import summarize_data
 from ._build import Build
 from ._console import printable, warnings_only
-from ._core_torch import containers, loaders, preview_rates
+from ._core_torch import HOOKS, containers, loaders, preview_rates
 from ._trace import Timings
 
 _SCAN_SECONDS = 10
@@ -143,21 +143,7 @@ def _curve(run: Run, steps: int | None) -> Iterator[tuple[str, str]]:
 def _hooks(calls: list[tuple[str, str]]) -> Iterator[tuple[str, str]]:
     """Each hook and stage, with its plugins in the order of their calls."""
     stages = dict.fromkeys(place for place, _ in calls if place.startswith("Stage."))
-    for hook in (
-        "strategy",
-        "setup",
-        "pre_train",
-        "pre_step",
-        "split_batch",
-        "run_ctx",
-        "post_step",
-        "backward",
-        *stages,
-        "optimizer_step",
-        "eval_ctx",
-        "post_save",
-        "report",
-    ):
+    for hook in [each for name in HOOKS for each in (stages if name == "grad_transforms" else [name])]:
         names = [plugin + place.removeprefix(hook) for place, plugin in calls if place.split()[0] == hook]
         yield hook, "(default)" if names == [f"(default {hook})"] else ", ".join(names) or "-"
 

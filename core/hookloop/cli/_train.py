@@ -111,12 +111,5 @@ def _program() -> list[str]:
     if local != world_size():
         endpoint = f"--rdzv-endpoint={os.environ['MASTER_ADDR']}:{os.environ['MASTER_PORT']}"
         nodes = [f"--nnodes={world_size() // local}", "--rdzv-backend=c10d", endpoint]
-    return [
-        sys.executable,
-        "-m",
-        "torch.distributed.run",
-        f"--nproc-per-node={local}",
-        *nodes,
-        "-m",
-        "hookloop",
-    ]
+    torchrun = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={local}", *nodes]
+    return [*torchrun, "-m", "hookloop"]
