@@ -53,7 +53,7 @@ def hand_written(work: Work, recipe: Recipe) -> Mapping[str, float]:
 
 
 def lightning(work: Work, recipe: Recipe) -> Mapping[str, float]:
-    from lightning import pytorch as pl
+    from lightning import pytorch as pl  # noqa: PLC0415 (optional)
 
     class Module(pl.LightningModule):
         def __init__(self) -> None:
