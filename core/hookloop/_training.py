@@ -126,6 +126,8 @@ class Training:
                         for event in events:
                             with self._paused() if pausing else _NO_PAUSE:
                                 yield event
+                    if run.finished and run.rank == 0:
+                        log.info("finished at step %d: %s", run.global_train_step, run.finished)
             finally:
                 parts.loop.requests.stop = False
             if self.done and run.recipe.on_nonfinite != "ignore":

@@ -33,7 +33,7 @@ def test_it_survives_a_sigterm_stops_early_and_ships_what_it_scored(tmp_path):
         os.kill(process.pid, signal.SIGTERM)
         process.join()
         assert process.exitcode == 143, (tmp_path / "log").read_text()
-    assert "stopping early: dev/wer" in engine("run", run).stderr
+    assert ": dev/wer has not improved" in engine("run", run).stderr
     epochs = [line for line in json_lines(run / "metrics.jsonl") if line["kind"] == "epoch"]
     assert len(epochs) == 3 and epochs[-1]["train/loss"] < epochs[0]["train/loss"]
     assert max(path.stat().st_size for path in checkpoints(run)) < 3e6  # the model has 150 MB

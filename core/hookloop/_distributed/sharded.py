@@ -87,7 +87,7 @@ class ShardedGradients(Gradients):
         (own,) = read([super().norm()])
         return math.hypot(*self._ranks.gather(own, by_plugin=by_plugin))
 
-    def eager_norm(self) -> Number:
+    def norm_if_sharded(self) -> Number:
         return self.norm(by_plugin=False)
 
     def huge_norm(self) -> float:

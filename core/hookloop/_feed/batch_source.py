@@ -142,10 +142,10 @@ class BatchSource:
         self.index += count
 
     @property
-    def under_way(self) -> bool:
+    def has_progressed(self) -> bool:
         return self.index > 0 or self._exhausted
 
-    def require_batches(self) -> None:
+    def refuse_empty_pass(self) -> None:
         if any(self._ranks.gather(self.index)):
             return
         if self._run.epoch == 1:

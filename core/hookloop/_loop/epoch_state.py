@@ -33,18 +33,18 @@ class EpochState:
         return self.phase in ("open", "cut")
 
     @property
-    def has_all_updates(self) -> bool:
+    def reached_max_updates(self) -> bool:
         return self._run.updates >= (self._run.recipe.max_updates or math.inf)
 
     @property
     def is_last(self) -> bool:
         """Whether training is over once this epoch has been closed."""
-        return self.has_all_updates or self._run.epoch >= (self._run.epochs or math.inf)
+        return self.reached_max_updates or self._run.epoch >= (self._run.epochs or math.inf)
 
     @property
     def run_is_done(self) -> bool:
         if self.phase == "cut":
-            return self.has_all_updates or self._run.epoch > (self._run.epochs or math.inf)
+            return self.reached_max_updates or self._run.epoch > (self._run.epochs or math.inf)
         return self.phase == "done" and self.is_last
 
     def clear(self) -> None:
@@ -79,7 +79,7 @@ class EpochState:
             log.warning("%s. Does the step function lack a `return`?", problem)
         skipped = {"skipped": self._skipped} if self._skipped else {}
         self.history.append({"epoch": run.epoch, **means, **skipped, **scores})
-        self.phase = "cut" if self.has_all_updates else "done"
+        self.phase = "cut" if self.reached_max_updates else "done"
         return self.history[-1]
 
     def state_dict(self) -> dict[str, Any]:

@@ -45,17 +45,19 @@ class Loop:
             while not self.epoch.run_is_done:
                 self._stop_if_requested()
                 self._open_epoch()
-                self._evaluate_and_save(save=False)  # a stop may have come before an evaluation that was due
-                while not self.epoch.has_all_updates and (event := self._train_window()):
+                self._evaluate_and_save(save_is_due=False)  # a stop may have come just before an evaluation
+                while not self.epoch.reached_max_updates and (event := self._train_window()):
                     yield event
                     self._between_windows()
                 self._close_epoch()
-        except Stopped:
+        except Stopped:  # preparing the data, seeking in it and evaluating may raise it too
             self.store.save()
 
     def _open_epoch(self) -> None:
         """Begin the next epoch, or go back to the place in the one that a stop has interrupted."""
-        number = self.counters.epoch + (self.epoch.phase == "done")
+        number = self.counters.epoch
+        if self.epoch.phase == "done":
+            number += 1
         self.source.prepare(number)
         if resumed := self.epoch.is_under_way:
             self.source.resume()
@@ -63,8 +65,8 @@ class Loop:
             self.counters.epoch = number
             self.epoch.clear()
             self.examples.start_pass()
-        if resumed and self.source.under_way:
-            self.schedule.advance()
+        if resumed and self.source.has_progressed:
+            self.schedule.advance()  # the stop may have come before the next rate was set
         else:
             self.schedule.start_epoch()
         if not resumed:
@@ -76,15 +78,16 @@ class Loop:
         window = self.counters.window = self.make_window(self.source.take(), self.source.index)
         try:
             self.update(window)
+            result = window.result()
         except BaseException:
-            if (result := window.result()).learnt:  # the weights have changed, so it must not be run again
+            if (result := window.result()).applied:  # the weights have changed, so it must not be run again
                 self._commit(result)
             raise
         finally:
             self.counters.window = None
-        self._commit(result := window.result())
+        self._commit(result)
         if not result.batches_on_all_ranks:
-            self.source.require_batches()
+            self.source.refuse_empty_pass()
             return None
         self.hooks.report(run=self.run, event=result.event)
         if result.skips:
@@ -94,8 +97,8 @@ class Loop:
     def _commit(self, result: WindowResult) -> None:
         self.source.advance(result.batches)
         if result.batches_on_all_ranks:
-            self.counters.global_train_step += result.batches_on_all_ranks
-            self.counters.updates += bool(result.learnt)
+            self.counters.global_train_step += result.batches_on_all_ranks  # it counts batches, not updates
+            self.counters.updates += result.applied
             self.counters.skipped += result.skips
             self.epoch.add(result)
 
@@ -110,23 +113,23 @@ class Loop:
     def agree(self, save: bool = False) -> Decision:
         """Settle with the other ranks whether to stop, whether to save, and how far the epoch has got."""
         decision = self.strategy.decide(Decision(self.requests.stop, save, self.run.epoch_continuous))
-        self.run.epoch_continuous = decision.epoch_continuous
+        self.run.epoch_continuous = decision.epoch_continuous  # that of the furthest rank
         return decision
 
-    def _evaluate_and_save(self, save: bool) -> None:
-        """Evaluate if `eval_every` says so. Save if `save` says so, or if the scores are among the best."""
+    def _evaluate_and_save(self, save_is_due: bool) -> None:
+        """Evaluate if `eval_every` says so. Save if that is due, or if the scores are among the best."""
         if self.validation.is_due(self.epoch.windows):
-            scores = self.validation.evaluate(self.epoch.windows, is_last=self.epoch.has_all_updates)
-            if save or self.store.is_best(self.run.global_train_step, scores):
+            scores = self.validation.evaluate(self.epoch.windows, is_last=self.epoch.reached_max_updates)
+            if save_is_due or self.store.is_best(self.run.global_train_step, scores):
                 self.store.save(scores)
             self._stop_if_requested()
-        elif save:
+        elif save_is_due:
             self.store.save()
 
     def _close_epoch(self) -> None:
         scores = self.validation.evaluate(self.epoch.windows, is_last=self.epoch.is_last)
         record = self.epoch.close(scores)
-        if self.epoch.phase == "done":
+        if self.epoch.phase == "done":  # not if `max_updates` has cut it short
             self.schedule.end_epoch(scores)
         self.hooks.report(run=self.run, event=Event("epoch", "train", dict(record)))
         self.store.save(record)

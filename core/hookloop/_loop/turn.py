@@ -140,7 +140,7 @@ class Turn:
         if count is not None and not self._is_exact and self._divisor is not None:
             self._gradients.divide(_nonzero(count) / self._divisor)
 
-    def read(self, *, norm: bool) -> None:
+    def read_from_device(self, *, norm: bool) -> None:
         """Make the turn's one read from the device: sums, logged values, vetoes and the gradients' norm."""
         if norm:
             self.log.grad_norm()

@@ -40,7 +40,7 @@ class Update:
             self.strategy.before_window(window.first_index, len(window.steps))
             while self._take_turn(window):
                 window.end_turn()
-        except UnevenWindow:  # the ranks cannot all fill it, so it is left out and the epoch ends
+        except UnevenWindow:  # the step makes collectives, and some rank has too few batches: the epoch ends
             return
         self.strategy.sync_buffers()
 
@@ -51,51 +51,57 @@ class Update:
         window.add(turn)
         if turn.name == END:  # the generator has no more turns, or no rank has a batch
             return False
-        turn.end(self._apply(window, turn))
-        must_stop = not turn.is_empty and self.nonfinite.record(turn.name, turn.skip)
-        return turn.name is not None and not must_stop
+        skip = self._apply(window, turn)
+        turn.end(skip)
+        if not turn.is_empty and self.nonfinite.record(turn.name, turn.skip):
+            return False  # too many skips: `report_skips` raises once the window has been reported
+        return turn.name is not None  # a plain step function has one turn, which has no name
 
     def _new_turn(self, window: Window) -> Turn:
         window.log.begin_turn()
         return self._accumulate(window, window.log, self.nonfinite.reads_counts)
 
     def _accumulate(self, window: Window, log: StepLog, reads_counts: bool) -> Turn:
-        """Leave in each `grad` the gradient of the turn's mean loss, over all batches and ranks."""
+        """Leave in each `grad` the gradient of the turn's mean loss, over all batches and ranks.
+
+        Each loss is divided by a provisional count, and `normalize` corrects for the true one.
+        """
         turn = Turn(self.run, self.gradients, log, len(window.steps), reads_counts)
         self.gradients.clear()
         with self.strategy.watching_collectives():
             for call, is_last in window.calls():  # to the device, pre_step, split_batch
-                with call:
-                    result = turn.add(call, *call.advance())  # run_ctx, the step function, post_step
+                with call:  # names the batch in an error, and lets a piece that does not fit be retried
+                    name, returned = call.advance()  # run_ctx, the step function, post_step
+                    to_backward = turn.add(call, name, returned)
                     if is_last:
-                        self.gradients.refresh()
-                    if count := self.strategy.before_backward(turn.tally(), call.share, is_last):
-                        turn.divide_for(count)
-                    if result:
-                        loss = turn.scaled(result, call.share)
+                        self.gradients.refresh()  # the step may have given an optimizer new parameters
+                    if shared_count := self.strategy.before_backward(turn.tally(), call.share, is_last):
+                        turn.divide_for(shared_count)
+                    if to_backward:
+                        loss = turn.scaled(to_backward, call.share)
                         self.hooks.backward(run=self.run, step=call.step, loss=loss)
             turn.normalize(self.strategy.reduce(turn.tally()))
         return turn
 
     def _apply(self, window: Window, turn: Turn) -> Skip | None:
         """Check the gradients, transform them and step the turn's optimizers. Or return why not."""
-        self.gradients.drop_unselected()
-        turn.log.reset_norm(self.gradients.eager_norm())
+        self.gradients.drop_other_optimizers()
+        turn.log.reset_norm(self.gradients.norm_if_sharded())
         if turn.has_gradients:
             self._transform(self.hooks.transforms_before_check, window)  # UNSCALE, INSPECT
         if self.nonfinite.enabled or self.run.world_size > 1:
-            turn.read(norm=self.nonfinite.enabled)
+            turn.read_from_device(norm=self.nonfinite.enabled)
         if self.run.world_size > 1:
             turn.merge(self.strategy.agree(turn.reading()))
-        self.schedule.before_update(window.last_step, self.gradients.optimizers[0])
+        self.schedule.before_update(window.last_step, self.gradients.optimizers[0])  # logs the rate
         if turn.is_empty:
-            return None
+            return None  # there is nothing to learn from, which does not count as a skip
         if skip := self.nonfinite.reason_to_skip(turn.sums, turn.log):
             return skip
         self._transform(self.hooks.transforms_after_check, window)  # NOISE, CLIP_VALUE, CLIP_NORM
         if skip := self.stepper.step(turn, window.last_step, lambda: self._recompute(window)):
             return skip
-        if turn.name is not None:
+        if turn.name is not None:  # a plain step function's schedule advances between windows
             self.schedule.after_turn(self.gradients.optimizers[0])
         return None
 
@@ -103,7 +109,7 @@ class Update:
         parameters = self.gradients.present() if transforms else []
         for transform in transforms:
             transform.function(window.last_step, parameters)
-            window.log.reset_norm(self.gradients.eager_norm())
+            window.log.reset_norm(self.gradients.norm_if_sharded())
 
     def _recompute(self, window: Window) -> float:
         """The closure of an optimizer such as LBFGS: the loss and the gradients at the present weights."""

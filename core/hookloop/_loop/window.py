@@ -27,6 +27,11 @@ class WindowResult(NamedTuple):
     skips: int
     event: Event
 
+    @property
+    def applied(self) -> bool:
+        """Whether any turn has changed the weights."""
+        return bool(self.learnt)
+
 
 class Window:
     """This rank's batches for one update, and the turns that have been taken on them."""
@@ -63,11 +68,13 @@ class Window:
         """
         if not self.steps:
             self._examples.decide([])
+        before = self.batches_done
         for number, step in enumerate(self.steps):
             self.batches_done = number
             calls = self._calls.get(step) or self._begin(step)
             for call in calls:
                 yield call, step is self.last_step and call is calls[-1]
+        self.batches_done = max(before, self.batches_done)  # an optimizer's closure runs the window again
 
     def _begin(self, step: Step) -> list[StepCall]:
         told, self._too_large[:] = self._too_large[:], []

@@ -76,7 +76,7 @@ class Gradients:
         name = self._selected
         return self._optimizers if name is None else [self._optimizers[self._names.index(name)]]
 
-    def drop_unselected(self) -> None:
+    def drop_other_optimizers(self) -> None:
         """Free the gradients that a turn's backward pass has left on the other optimizers' parameters."""
         if self._selected is not None:
             for parameter in parameters_of(
@@ -158,7 +158,7 @@ class Gradients:
         norm: Tensor = torch.linalg.vector_norm(torch.stack(norms))
         return norm
 
-    def eager_norm(self) -> Number | None:
+    def norm_if_sharded(self) -> Number | None:
         """The norm if it has to be measured as soon as the gradients change, and None if it can wait.
 
         Sharded ranks measure it together, and a plugin may ask for it on one of them alone.

@@ -8,10 +8,11 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from .._api.recipe import require_arguments
-from .._api.run import Run
+from .._api.run import Run, Step
 from .._base.errors import EngineError
 from .._base.torch_private import mark_stepped
 from .schedule import Schedule
+from .scheduler_length import require_fitting_length
 
 
 class Schedulers(Schedule):
@@ -22,6 +23,14 @@ class Schedulers(Schedule):
         self.schedulers = [_scheduler(run, optimizer) for optimizer in run.optimizers]
         self._stepped = 0
         """The number of updates that the schedulers have been stepped for."""
+        self._is_checked = False
+
+    def before_update(self, step: Step, optimizer: Optimizer) -> None:
+        if not self._is_checked:
+            for scheduler in self.schedulers:
+                require_fitting_length(self._run, scheduler)
+            self._is_checked = True
+        super().before_update(step, optimizer)
 
     def after_turn(self, optimizer: Optimizer) -> None:
         """Step this optimizer's scheduler at once, since the optimizer may have the next turn too."""

@@ -78,6 +78,7 @@ class _Commands(click.Group):
             ctx.exit(128 + signal.SIGINT)
         except Exception as error:
             _console.show(error)
+            sys.last_value = error  # as for an uncaught one, so that no exit handler waits for other ranks
             ctx.exit(2 if isinstance(error, _console.BadSetting) else 1)
 
 

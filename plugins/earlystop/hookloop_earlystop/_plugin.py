@@ -63,10 +63,8 @@ class EarlyStop:
             return
         self._waited += 1
         if self._waited >= self.patience:
-            run.finish(reason := self._reason())
+            run.finish(self._reason())
             self._waited = 0  # a run that is reopened gets the whole patience again
-            if run.rank == 0:
-                log.info("stopping early: %s", reason)
 
     def _counts(self, run: Run, event: Event) -> bool:
         """Whether this is one of training's evaluations, and has something new to say of the monitor."""

@@ -8,6 +8,11 @@ def is_view(tensor: Tensor) -> bool:
     return tensor._base is not None
 
 
+def version_of(tensor: Tensor) -> int:
+    """How often the tensor has been changed in place, other than through its `data`."""
+    return tensor._version
+
+
 def hide_sharding(module: nn.Module) -> None:
     """Remove FSDP's mark, on which transformers' `generate` makes an all-reduce for each token.
 

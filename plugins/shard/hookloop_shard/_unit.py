@@ -15,6 +15,8 @@ from torch.distributed.tensor import DTensor
 
 from hookloop import EngineError, local_shard
 
+from ._torch_private import version_of
+
 
 class Unit:
     """A block, or all parameters outside the blocks. A set of its parameters is an int, with a bit each."""
@@ -28,6 +30,8 @@ class Unit:
         self._pending = 0
         """The parameters that have a gradient or a placeholder which FSDP has not reduced yet."""
         self._placeholders: set[int] = set()
+        self._versions: list[int] | None = None
+        """The whole parameters' counts of in-place changes, when they were last compared with the shards."""
 
     def _registered(self) -> list[Tensor]:
         return [getattr(*slot) for slot in self._slots]
@@ -66,14 +70,18 @@ class Unit:
                 parameter.register_post_accumulate_grad_hook(partial(Unit._after_gradient, unit, number))
                 parameter.requires_grad_(trained)
         self.module.reshard()
-        self._first_call = self.module.register_forward_hook(self._require_unwritten, prepend=True)
+        self.module.register_forward_hook(self._require_unwritten, prepend=True)
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _require_unwritten(self, *_: Any) -> None:
-        """Refuse a first forward pass that writes to a parameter. Only the gathered copy would change."""
-        if not torch.is_grad_enabled():
+        """Refuse a forward pass that writes to a parameter, since only the gathered copy would change.
+
+        Comparing reads the device, so after the first pass it waits for torch to count an in-place change.
+        """
+        versions = list(map(version_of, self._whole))
+        if not torch.is_grad_enabled() or versions == self._versions:
             return
-        self._first_call.remove()
+        self._versions = versions
         for (module, name), shard, whole in zip(self._slots, self.shards, self._whole, strict=True):
             rows, start = local_shard(shard)
             gathered = whole.detach().flatten()[start : start + rows.numel()]

@@ -200,7 +200,7 @@ def calibrated():
 
 def dropout():
     drawn = []
-    descend([1], step=lambda model, batch: drawn.append(torch.rand(()).item()) or model(batch))
+    descend([RANK], step=lambda model, batch: drawn.append(torch.rand(()).item()) or model(batch))
     return drawn[0]
 
 

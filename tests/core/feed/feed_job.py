@@ -7,6 +7,7 @@ import os
 import random
 import sys
 import traceback
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -14,6 +15,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.optim.lr_scheduler import CosineAnnealingLR, LambdaLR
 from torch.utils.data import (
     BatchSampler,
     DataLoader,
@@ -27,7 +29,7 @@ from torch.utils.data import (
 from hookloop import Engine, EngineError, Recipe
 from hookloop._base.torch_private import end_persistent_workers
 from hookloop.data import Batches, Mix
-from kit import Interrupt, Slope, points
+from kit import Interrupt, Slope, apply, points
 
 SCRIPTS = 4
 """How many random scripts the property test runs."""
@@ -413,8 +415,31 @@ def refused(rank, size):
     return messages
 
 
+def sized_schedulers(rank, size):
+    """The last rate or the error, for schedulers that are sized by all batches and by this rank's."""
+
+    def linear(updates, total):
+        return 1 - updates / total
+
+    def outcome(scheduler):
+        loader = DataLoader(torch.arange(120.0))
+        recipe = Recipe(model=Slope(), step=apply, train_data=loader, lr_scheduler=scheduler)
+        engine = Engine(recipe, device="cpu")
+        try:
+            engine.train()
+        except EngineError as error:
+            return engine.run.updates, str(error)
+        return engine.run.updates, engine.run.optimizers[0].param_groups[0]["lr"]
+
+    return [
+        outcome(lambda optimizer: CosineAnnealingLR(optimizer, 120)),
+        outcome(lambda optimizer: LambdaLR(optimizer, partial(linear, total=120))),
+        outcome(lambda optimizer: CosineAnnealingLR(optimizer, 120 // size)),
+    ]
+
+
 SCENARIOS = {
-    2: [scripts],
+    2: [scripts, sized_schedulers],
     3: [scripts, covered, evaluated, augmented, drawn, own_disks, equal_parts, refused],
 }
 

@@ -132,6 +132,15 @@ def test_a_stream_that_turns_out_to_differ_and_plans_that_differ_are_refused(job
         assert "planned different batches for train" in batches
 
 
+def test_a_scheduler_that_is_sized_by_the_undivided_loader_is_refused(jobs):
+    for rank in jobs[2]:
+        *refused, right = rank["sized_schedulers"]
+        for updates, error in refused:
+            assert updates == 0
+            assert "sized for 120 updates" in error and "the run has 60" in error
+        assert right == (60, pytest.approx(0, abs=1e-12))
+
+
 def test_rows_of_a_wrapped_batches_are_in_the_datasets_order():
     data = feed_job.Wrapper(Batches(feed_job.Clips([3, 1, 2]), max_seqs=2, order="sorted"))
     assert [row["n"] for row in engine_for(None, []).forward(data, collect=True)] == [0, 1, 2]

@@ -354,3 +354,20 @@ def test_torchs_profiler_sees_each_step():
     with torch.profiler.profile() as profile:
         descend([1, 1])
     assert [event.name for event in profile.events()].count("Optimizer.step#SGD.step") == 2
+
+
+def test_a_closure_does_not_move_the_counters_back():
+    seen = []
+
+    class Watch:
+        name = "watch"
+
+        @hookimpl(wrapper=True)
+        def optimizer_step(self, run):
+            seen.append(run.global_train_step)
+            yield
+            seen.append(run.global_train_step)
+
+    options = {"start": 1, "accumulate": 2, "step": lambda model, batch: model(batch).square()}
+    descent([1, 2], [Watch()], optimizer=lambda m: torch.optim.LBFGS(m.parameters()), **options).train()
+    assert seen == [2, 2]

@@ -53,12 +53,12 @@ def test_the_package_installs_runs_and_passes_the_kit_and_its_own_tests(tmp_path
     assert "2 passed" in tested
 
     monkeypatch.syspath_prepend(site)
-    assert "Grad-spy: 12 ok, 0 failed" in engine("check", "Grad-spy", "--observer").output
+    assert "Grad-spy: 14 ok, 0 failed" in engine("check", "Grad-spy", "--observer", "--ranks").output
     Path("tiny.py").write_text(RECIPE)
     ran = engine("run", "tiny.py", "--plugin", "Grad-spy", "--set", "Grad-spy.every=2", "--run-dir", "out")
     assert ran.exit_code == 0, ran.output
     steps = [line for line in Path("out/metrics.jsonl").read_text().splitlines() if '"step",' in line]
-    assert ["weight_norm" in line for line in steps] == [True, False, True, False]
+    assert ["largest_weight" in line for line in steps] == [True, False, True, False]
     assert "already installed" in engine("new-plugin", "grad_spy").output
 
 

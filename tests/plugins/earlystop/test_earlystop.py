@@ -125,7 +125,7 @@ def test_the_command_leaves_a_finished_run_alone_until_it_is_reopened(tmp_path):
         "--set=earlystop.min_delta=9",
         "--set=epochs=9",
     )
-    for said in ("stopping early: dev/loss", "--reopen"):
+    for said in (": dev/loss has not improved", "--reopen"):
         assert said in command("run", write_recipe(tmp_path), *flags, "--run-dir", tmp_path / "run").stderr
     (run,) = json.loads(command("runs", tmp_path / "run", "--json").stdout)
     assert (run["state"], run["epoch"]) == ("done", 2) and "dev/loss" in run["reason"]

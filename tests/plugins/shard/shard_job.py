@@ -664,6 +664,12 @@ def refusals(folder):
         model.head.bias.data.mul_(0.5)
         return step(model, batch)
 
+    def writing_later(model, batch, run):
+        if run.updates:
+            with torch.no_grad():
+                model.head.bias.mul_(0.5)
+        return step(model, batch)
+
     def stashing(model, batch):
         kept = []
         with model.blocks[1].down.register_forward_hook(lambda *parts: kept.append(parts[2])):
@@ -701,6 +707,7 @@ def refusals(folder):
         "put aside": put_aside,
         "hooked": hooked,
         "written": lambda: engine(step=writing).train(),
+        "written later": lambda: engine(step=writing_later).train(),
         "not returned": lambda: engine(step=stashing).train(),
         "lonely": lambda: engine(Lonely()).train(),
         "adafactor": lambda: engine(optimizer=lambda model: torch.optim.Adafactor(model.parameters())),

@@ -134,6 +134,7 @@ def _refuses(two):
         "put aside": "before it was divided",
         "hooked": "head.bias has a gradient hook",
         "written": "writes to the 'bias' of a Linear",
+        "written later": "writes to the 'bias' of a Linear",
         "not returned": "return every result that the loss needs",
         "lonely": "run.gather",
         "adafactor": "cannot use Adafactor",
