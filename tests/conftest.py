@@ -10,6 +10,9 @@ pytest_plugins = ["devices"]
 os.environ["OMP_NUM_THREADS"] = "1"
 torch.set_num_threads(1)
 
+# When the garbage collector finds a loader with persistent workers, torch waits so long for each of them.
+torch.utils.data._utils.MP_STATUS_CHECK_INTERVAL = 0.5
+
 # The processes that tests start import the shared helpers too.
 SEARCHED = [str(Path(__file__).with_name("helpers")), os.getenv("PYTHONPATH")]
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, SEARCHED))

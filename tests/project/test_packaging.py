@@ -150,7 +150,8 @@ def test_a_plugin_loads_with_only_what_it_declares(sandbox, wheels, name):
         "points = m.entry_points(group='hookloop') + m.entry_points(group='hookloop.commands')\n"
         "print(*(each.load().name for each in points))"
     )
-    declared = [point for group in project(folder)["entry-points"].values() for point in group]
+    groups = project(folder)["entry-points"]
+    declared = [*groups.get("hookloop", ()), *groups.get("hookloop.commands", ())]
     assert sorted(loaded.splitlines()[-1].split()) == sorted(declared)
 
 

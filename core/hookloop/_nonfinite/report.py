@@ -21,7 +21,6 @@ from .._base.numbers import read
 from .._base.ranks import Ranks
 from .._base.shards import is_sharded, local_shard
 from .._base.state_dicts import on_cpu, plain_state
-from .._base.torch_private import is_wrapper
 from .._plugins.manager import Hooks
 from .._step.call import StepCall
 from .._step.results import interpret
@@ -124,8 +123,7 @@ def _plain(node: Any) -> Any:
 
 
 def _finite(value: Any) -> bool:
-    tensors = [leaf for leaf in leaves(value) if isinstance(leaf, Tensor) and leaf.layout == torch.strided]
-    tensors = [each for each in tensors if is_sharded(each) or not is_wrapper(each)]
+    tensors = [leaf for leaf in leaves(value) if isinstance(leaf, Tensor) and can_be_checked(leaf)]
     return all(local_shard(tensor)[0].isfinite().all() for tensor in tensors)
 
 

@@ -113,9 +113,8 @@ def micro_batches():
             runs.append((model.state_dict(), engine.history, engine.state_dict()["plugins"]))
         found[name] = runs
     try:
-        padded.train(
-            padded.Language(100 if RANK == 1 else math.inf, "backward"), "microbatch", train_data=[last]
-        )
+        model = padded.Language(100 if RANK == 1 else math.inf, "backward")
+        padded.train(model, "microbatch", train_data=[last] * SIZE)  # one for each rank
     except EngineError as error:
         found["hopeless"] = str(error)
     return found
@@ -220,7 +219,7 @@ def skips():
 def spoiled():
     """The weight after counts that are not finite on one rank, and the error for a loss that is not."""
     counts = iter([math.nan, math.inf, 1] if RANK == 1 else [1] * 3)
-    weight = descend([1] * 3, step=lambda model, batch: Mean(model(batch), torch.tensor(next(counts))))
+    weight = descend([1] * 3 * SIZE, step=lambda model, batch: Mean(model(batch), torch.tensor(next(counts))))
     try:
         descend([math.nan if RANK == 1 else 1], on_nonfinite="stop")
     except EngineError as error:

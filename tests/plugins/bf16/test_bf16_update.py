@@ -13,7 +13,7 @@ from torch import nn, optim
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from hookloop import Engine, EngineError, Recipe, hookimpl, load_weights
+from hookloop import Engine, EngineError, Mean, Recipe, hookimpl, load_weights
 from hookloop_bf16 import Bf16
 from hookloop_bf16._joined import Joined
 from kit import Events, Interrupt, apply, assert_same_weights, descend, descent
@@ -80,8 +80,10 @@ def by_hand(model, optimizer, batches):
     return model
 
 
-def engine_for(model, optimizer, batches, plugins=("bf16",), device="cpu", run_dir=None, **fields):
-    recipe = Recipe(model=model, step=apply, optimizer=optimizer, train_data=batches, **fields)
+def engine_for(
+    model, optimizer, batches, plugins=("bf16",), device="cpu", run_dir=None, step=apply, **fields
+):
+    recipe = Recipe(model=model, step=step, optimizer=optimizer, train_data=batches, **fields)
     return Engine(recipe, plugins=plugins, device=device, run_dir=run_dir)
 
 
@@ -218,7 +220,9 @@ def test_sparse_gradients(make):
     reference, start = copy.deepcopy(model), flat([model.weight])
     batches = [torch.randint(800, [size]) for size in (900, 5, 0, 900, 30)]
     expected = flat([by_hand(reference, make(reference.parameters(), lr=1e-3), batches).weight])
-    engine = engine_for(model, make(model.parameters(), lr=1e-3), batches, [plugin])
+    optimizer = make(model.parameters(), lr=1e-3)
+    # With a count of its own, the empty batch makes an update too.
+    engine = engine_for(model, optimizer, batches, [plugin], step=lambda model, ids: Mean(model(ids), 1))
     engine.train()
     assert (exact(engine, plugin) - expected).norm() < 0.01 * (expected - start).norm()
 

@@ -118,7 +118,7 @@ class Ranks:
 
     @hookimpl
     def setup(self, run):
-        run.world_size = self.world_size
+        object.__setattr__(run, "world_size", self.world_size)  # it is read-only
 
 
 def as_if_on_two_ranks(plugin):
