@@ -73,6 +73,7 @@ class Update:
                 with call:  # names the batch in an error, and lets a piece that does not fit be retried
                     name, returned = call.advance()  # run_ctx, the step function, post_step
                     to_backward = turn.add(call, name, returned)
+                    del returned  # it may hold logits, which the backward pass does not need
                     if is_last:
                         self.gradients.refresh()  # the step may have given an optimizer new parameters
                     if shared_count := self.strategy.before_backward(turn.tally(), call.share, is_last):

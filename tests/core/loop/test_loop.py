@@ -3,6 +3,7 @@
 import logging
 import random
 import signal
+import weakref
 from functools import wraps
 from unittest import mock
 
@@ -371,3 +372,16 @@ def test_a_closure_does_not_move_the_counters_back():
     options = {"start": 1, "accumulate": 2, "step": lambda model, batch: model(batch).square()}
     descent([1, 2], [Watch()], optimizer=lambda m: torch.optim.LBFGS(m.parameters()), **options).train()
     assert seen == [2, 2]
+
+
+def test_logits_that_the_step_returns_are_freed_before_the_backward_pass():
+    alive = []
+
+    def step(model, batch):
+        logits, loss = torch.ones(9), model(batch)
+        watched = weakref.ref(logits)
+        loss.register_hook(lambda _: alive.append(watched() is not None))
+        return {"loss": loss, "logits": logits}
+
+    descent([1, 2], step=step, accumulate=2).train()
+    assert alive == [False, False]
